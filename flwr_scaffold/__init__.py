@@ -1,0 +1,25 @@
+"""Exact SCAFFOLD for Flower.
+
+This module has the names for Flower's ``Strategy`` / ``NumPyClient`` API. Those for the Message API
+are in ``flwr_scaffold.serverapp`` and ``flwr_scaffold.clientapp``.
+"""
+
+from typing import TYPE_CHECKING
+
+from ._errors import ScaffoldError
+from ._site.state import read_site_state
+from ._strategy import ScaffoldStrategy
+
+if TYPE_CHECKING:
+    from ._client import ScaffoldClient
+
+__all__ = ["ScaffoldClient", "ScaffoldError", "ScaffoldStrategy", "read_site_state"]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on demand, so that a server needs no torch.
+    if name == "ScaffoldClient":
+        from ._client import ScaffoldClient
+
+        return ScaffoldClient
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

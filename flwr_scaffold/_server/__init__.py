@@ -1,0 +1,1 @@
+"""The server side, shared by both strategies. It imports no torch."""

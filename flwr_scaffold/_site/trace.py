@@ -1,0 +1,50 @@
+"""Every anchor and draw of one selection, a file for each step."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import _storage
+from .._errors import ScaffoldError
+from .._maths import Arrays
+
+
+class Trace:
+    PATTERN = "anchors-*"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._written = 0
+
+    @classmethod
+    def create(cls, parent: Path, steps: int, step_bytes: int) -> "Trace":
+        """A new trace beside the last one, which stays until the new state is saved."""
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        needed, free = steps * step_bytes, shutil.disk_usage(parent).free
+        if needed > free:
+            raise ScaffoldError(
+                f'anchors="full" needs {needed / 1e6:,.1f} MB for {steps:,} steps, and {parent} '
+                f'has {free / 1e6:,.1f} MB free. Make room, or use anchors="summary".'
+            )
+        return cls(parent / f"anchors-{uuid.uuid4().hex}")
+
+    def append(self, anchor: Arrays, draw: Arrays) -> None:
+        _storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})
+        self._written += 1
+
+    def mark_start(self, model: Arrays, control: Arrays) -> None:
+        """At the start all K pairs are the same, so one file stands for them."""
+        _storage.write(self._path("start"), {"anchor": model, "draw": control})
+
+    def read(self, steps: int) -> Iterator[tuple[Arrays, Arrays]]:
+        at_start = self._path("start").exists()
+        for step in range(steps):
+            groups, _ = _storage.read(self._path("start" if at_start else step))
+            yield groups["anchor"], groups["draw"]
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _path(self, step: int | str) -> Path:
+        return self.folder / f"{step}.safetensors"

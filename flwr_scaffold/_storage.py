@@ -1,0 +1,119 @@
+"""Atomic, versioned, checksummed files of named arrays, and the digest that names an array set."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+from ._errors import ScaffoldError
+from ._maths import Arrays, Tensor, widen
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+Groups = Mapping[str, Arrays]
+
+
+def digest(arrays: Arrays, facts: str = "") -> str:
+    """Names the contents, to tell copies apart. It guards against accidents, not forgery."""
+    hasher = xxhash.xxh3_128(facts.encode())
+    for name, array in sorted(arrays.items()):
+        hasher.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        hasher.update(np.ravel(array).data)
+    return hasher.hexdigest()
+
+
+def fingerprint(array: Tensor) -> str:
+    """The digest of one array's values, the same in 16 bits and in 32."""
+    return digest({"": widen(array)})
+
+
+def flatten(groups: Groups) -> Arrays:
+    return {
+        f"{group}/{name}": array
+        for group, arrays in groups.items()
+        for name, array in arrays.items()
+    }
+
+
+def unflatten(arrays: Arrays) -> dict[str, Arrays]:
+    groups: dict[str, Arrays] = {}
+    for key, array in arrays.items():
+        group, name = key.split("/", 1)
+        groups.setdefault(group, {})[name] = array
+    return groups
+
+
+def check_format(found: object, what: str) -> None:
+    if str(found) != str(FORMAT):
+        raise ScaffoldError(
+            f"{what} has format {found!r}, and this flwr-scaffold reads format {FORMAT}. "
+            "Upgrade flwr-scaffold."
+        )
+
+
+def write(path: Path, groups: Groups, facts: str = "{}", *, durable: bool = False) -> None:
+    """Replace `path` in one step. With `durable`, the contents reach the disk before the name."""
+    arrays = {name: np.asarray(array, order="C") for name, array in flatten(groups).items()}
+    metadata = {"format": str(FORMAT), "facts": facts, "checksum": digest(arrays, facts)}
+    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        safetensors.numpy.save_file(arrays, partial, metadata)
+        if durable:
+            _sync(partial)
+        partial.replace(path)
+        if durable and os.name == "posix":
+            _sync(path.parent)
+    except (OSError, safetensors.SafetensorError) as error:
+        if partial.exists():
+            partial.unlink()
+        raise ScaffoldError(
+            f"Could not write {path}: {error}. What was saved before is intact. "
+            "Check the folder's free space and permissions."
+        ) from error
+
+
+def read(path: Path) -> tuple[dict[str, Arrays], str]:
+    """The groups of arrays and the facts in a file, checked against its checksum."""
+    with _open(path) as file:
+        metadata = file.metadata()
+        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        if digest(arrays, metadata["facts"]) != metadata["checksum"]:
+            raise ValueError("its checksum does not match")
+    return unflatten(arrays), metadata["facts"]
+
+
+def stream(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """The arrays of a one-group file, one in memory at a time. The caller checks the contents."""
+    with _open(path) as file:
+        for key in file.offset_keys():
+            yield key.split("/", 1)[1], file.get_tensor(key)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            check_format((file.metadata() or {})["format"], str(path))
+            yield file
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
+        raise ScaffoldError(
+            f"{path} is missing or damaged ({error}). Restore its folder from a backup."
+        ) from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

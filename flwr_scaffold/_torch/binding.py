@@ -1,0 +1,168 @@
+"""Matching the server's arrays to a model's tensors, and saying where they do not match."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .._errors import ScaffoldError
+from .._maths import Arrays, Tensor
+from .._protocol import Layout, is_positional
+from .._storage import fingerprint
+from .tensors import Parameters, assign, to_array, wide
+
+_WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|_module)\.")  # torch.compile's and Opacus's
+_REMEDY = "Give the server and every site the same model."
+
+
+def named_tensors(model: nn.Module) -> Parameters:
+    """The state dict's live tensors, under the names that they have without wrappers."""
+    state = model.state_dict(keep_vars=True)
+    return {_bare(name): each for name, each in state.items() if isinstance(each, torch.Tensor)}
+
+
+class Binding:
+    """A model and its optimiser, as seen under the server's names."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, arrays: Arrays, absent: list[str]
+    ) -> None:
+        """`absent` names the arrays that the server has but did not send."""
+        self._model = model
+        own = named_tensors(model)
+        optimised = {each for group in optimizer.param_groups for each in group["params"]}
+        self._trainable = {each for each in optimised if each.requires_grad}
+        if not self._trainable or self._trainable - set(own.values()):
+            raise ScaffoldError(
+                "The optimiser must hold trainable parameters of this model, and no others. "
+                "Make it from model.parameters()."
+            )
+        if is_positional(list(arrays)) and not own.keys() >= arrays.keys():
+            arrays = dict(
+                zip(self._names_by_position(own, len(arrays)), arrays.values(), strict=True)
+            )
+        self.arrays = arrays
+        self._tensors = {name: _find(own, name) for name in [*arrays, *absent]}
+        for name, array in arrays.items():
+            _check_alike(name, self._tensors[name], array)
+        known = set(self._tensors.values())
+        for name, tensor in own.items():
+            if tensor in self._trainable and tensor not in known:
+                raise ScaffoldError(f"This site trains {name!r}, which the server lacks. {_REMEDY}")
+
+        self.layout = self._lay_out()
+        self.trained = self._with_role("trained")
+        self.frozen = self._with_role("frozen")
+        # Nothing of these is sent, so a change to them would be lost without a word.
+        self._watched = self.frozen | {
+            name: each
+            for name, each in own.items()
+            if each.requires_grad and each not in known and isinstance(each, nn.Parameter)
+        }
+
+    def load(self) -> None:
+        for name, array in self.arrays.items():
+            assign(self._tensors[name], array)
+        for parameter in self.trained.values():
+            parameter.grad = None
+
+    def fingerprints(self) -> dict[str, str]:
+        return {name: fingerprint(to_array(each)) for name, each in self._watched.items()}
+
+    def as_loaded(self, name: str) -> Tensor:
+        """The server's array after the rounding that a 16-bit model gives it."""
+        tensor, array = self._tensors[name], self.arrays[name]
+        if tensor.element_size() >= array.itemsize:
+            return array
+        return to_array(assign(torch.empty_like(tensor, device="cpu"), array))
+
+    def changed_buffers(self) -> Arrays:
+        live = named_tensors(self._model)  # moving a model to a device replaces its buffers
+        now = {name: to_array(live[_bare(name)]) for name in self._with_role("buffer")}
+        return {
+            name: buffer.astype(self.arrays[name].dtype)
+            for name, buffer in now.items()
+            if not np.array_equal(buffer, self.as_loaded(name), equal_nan=True)
+        }
+
+    def _with_role(self, role: str) -> Parameters:
+        return {
+            name: self._tensors[name] for name, each in self.layout.roles.items() if each == role
+        }
+
+    def _names_by_position(self, own: Parameters, count: int) -> list[str]:
+        parameters = [_bare(name) for name, _ in self._model.named_parameters()]
+        trainable = [name for name in parameters if own[name] in self._trainable]
+        for names in list(own), parameters, trainable:
+            if len(names) == count:
+                return names
+        raise ScaffoldError(
+            f"The server has {count} arrays, and this site's model has {len(own)}: "
+            f"{', '.join(own)}. {_REMEDY}"
+        )
+
+    def _lay_out(self) -> Layout:
+        roles: dict[str, Any] = {}
+        ties: dict[str, str] = {}
+        first_name: dict[torch.Tensor, str] = {}
+        for name, tensor in self._tensors.items():
+            first = first_name.setdefault(tensor, name)
+            if isinstance(tensor, nn.Parameter) and tensor not in self._trainable:
+                roles[name] = "frozen"
+            elif first == name:
+                roles[name] = "trained" if tensor in self._trainable else "buffer"
+            elif name in self.arrays and np.array_equal(self.arrays[name], self.arrays[first]):
+                roles[name], ties[name] = "tied", first
+            else:
+                raise ScaffoldError(f"{name!r} is tied to {first!r} at this site only. {_REMEDY}")
+        return Layout(roles=roles, ties=ties)
+
+
+@contextmanager
+def untouched(model: nn.Module, trained: Parameters) -> Iterator[None]:
+    """Put back what a pass over the data may change: values, gradients and train/eval modes."""
+    parameters = [(each, each.detach().clone(), each.grad) for each in trained.values()]
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    modes = [(module, module.training) for module in model.modules()]
+    for parameter in trained.values():
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for parameter, value, gradient in parameters:
+                parameter.copy_(value)
+                parameter.grad = gradient
+            for name, buffer in model.named_buffers():
+                if name in buffers and buffer.shape == buffers[name].shape:  # caches may grow
+                    buffer.copy_(buffers[name])
+        for module, training in modes:
+            module.training = training
+
+
+def _bare(name: str) -> str:
+    return _WRAPPER_PREFIX.sub("", name)
+
+
+def _find(own: Parameters, name: str) -> torch.Tensor:
+    if (tensor := own.get(_bare(name))) is None:
+        raise ScaffoldError(f"The server has {name!r}, which this site's model lacks. {_REMEDY}")
+    return tensor
+
+
+def _check_alike(name: str, tensor: torch.Tensor, array: Tensor) -> None:
+    if tensor.is_complex():
+        raise ScaffoldError(f"{name!r} is complex. Store it as torch.view_as_real gives it.")
+    # A 16-bit model may have a float32 master on the server, as it must for bfloat16.
+    floats = tensor.is_floating_point() and array.dtype.kind == "f"
+    ours = wide(tensor) if floats else tensor.dtype
+    theirs = np.promote_types(array.dtype, np.float32) if floats else array.dtype
+    if tuple(tensor.shape) != array.shape or str(ours) != f"torch.{theirs}":
+        raise ScaffoldError(
+            f"{name!r} is {tensor.dtype}{list(tensor.shape)} at this site, "
+            f"and {array.dtype}{list(array.shape)} on the server. {_REMEDY}"
+        )

@@ -1,0 +1,23 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from .federation import APIS
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=APIS)
+def api(request):
+    return request.param
