@@ -69,6 +69,15 @@ class Federation(Grid):
         asked = [(site, each.get("task"), each.get("round")) for site, _, each in self.sent]
         return sorted(site for site, *task in asked if task == ["train", number])
 
+    def lose(self, lost):
+        """Drop the replies to training for which `lost(site, round)` holds. The sites do train."""
+
+        def deliver(site, message, context):
+            reply, asked = self.handle(message, context), header(message)
+            return [] if asked.get("task") == "train" and lost(site, asked["round"]) else [reply]
+
+        self.deliver = deliver
+
     def handle(self, message, context):
         try:
             return self.app(over_the_wire(message), context)
@@ -186,6 +195,16 @@ class Training:
     def _observe(self, number, arrays):
         self.models[number] = dict(zip(self.initial, arrays, strict=True))
         return self._after_round and self._after_round(self, number)
+
+
+def after(events):
+    """An `after_round` that calls `events[round]` with the run."""
+
+    def after_round(run, number):
+        if number in events:
+            events[number](run)
+
+    return after_round
 
 
 def train(api, federation, initial, rounds, after_round=None, **options):

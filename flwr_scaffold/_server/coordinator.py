@@ -176,7 +176,7 @@ class Coordinator:
             self._roster.refresh(link.nodes())
 
     def _enrol(self, link: Link) -> Tally:
-        tally = Tally()
+        tally, members = Tally(), len(self.ledger.members)
         enrolment = Enrolment(self.settings, self.progress, self.ledger, self._roster, tally)
         enrolment.run(self.model, link, insist=False)
         for _ in range(_ATTEMPTS - 1):
@@ -184,6 +184,8 @@ class Coordinator:
                 enrolment.run(self.model, link, insist=True)
         if not (self._roster.seats and self.progress.layout):
             raise ScaffoldError(f"No site could enrol.{tally.explain()}\n{PAIRING}")
+        if len(self.ledger.members) > members:
+            self._alarm.forget()
         self.model = dict(zip(self.progress.layout.roles, self.model.values(), strict=True))
         return tally
 

@@ -1,6 +1,7 @@
 """The server's view of the network, and the count of what came back over it."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ class Failure:
     def from_error(cls, text: str) -> "Failure":
         if "ScaffoldError: " in text:  # the site has said it all, below a traceback
             return cls(text.rsplit("ScaffoldError: ", 1)[1].splitlines()[0])
-        if "fitins.parameters" in text or "'arrays'" in text:
+        if re.search(r"KeyError.*'(fitins.parameters|arrays|config)'", text):
             return cls(f"The node's ClientApp is written for Flower's other API. {PAIRING}")
         return cls(explain_rewriter(text) or text)
 

@@ -132,13 +132,14 @@ class Turn:
             span, move = outcome.steps * rate, outcome.moves[name]
             mean = self.instruction.global_control[name]
             error = sgd_move(delta[name], control[name], mean, span, outcome.gate) - move
-            gaps.append(squared_norm([error]) / span**2)
+            distance = math.sqrt(squared_norm([error]))
+            gaps.append(distance / span)
             sizes = [self.instruction.model[name], move], [control[name], self.control[name], mean]
             weights, gradients = (math.sqrt(squared_norm(map(widen, each))) for each in sizes)
             rounding = float(np.finfo(move.dtype).eps) * math.sqrt(outcome.steps)
-            if span * math.sqrt(gaps[-1]) <= 2 * rounding * (weights + span * gradients) < math.inf:
+            if distance <= 2 * rounding * (weights + span * gradients) < math.inf:
                 spans[name] = span
-        return spans, math.sqrt(sum(gaps)) if len(gaps) == len(delta) else None
+        return spans, math.hypot(*gaps) if len(gaps) == len(delta) else None
 
 
 def check_anchors(anchors: str, store: SiteStore) -> None:

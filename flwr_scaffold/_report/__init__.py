@@ -1,0 +1,1 @@
+"""What ``flwr-scaffold report`` prints and draws."""

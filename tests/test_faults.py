@@ -1,0 +1,287 @@
+"""Sites that fail, restart, join and leave."""
+
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Error, Message
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flwr_scaffold import ScaffoldError, read_site_state
+
+from .federation import after, header, train
+from .problems import Point, Quadratic, Regression, Slope, flat
+
+
+class Chaos:
+    """Problem Q under faults, with its own account of what each member's control must be."""
+
+    OF_REPLIES = ("lost", "late", "rerun late", "repeated", "error", "raised")
+    OF_SITES = ("restart", "new_node", "wipe", "corrupt", "back_up", "restore", "grow", "toggle")
+
+    def __init__(self, api, weighting, folder):
+        self.api, self.weighting, self.folder = api, weighting, folder
+        self.problem = Quadratic(examples=[7, 1, 1, 1])
+        self.federation = self.problem.federation(api, sites=3, state_dir=folder / "sites")
+        self.federation.deliver = self.deliver
+        self.faults, self.held, self.accepted, self.online = {}, {}, {}, {0, 1, 2}
+
+    def deliver(self, site, message, context):
+        asked = header(message)
+        fault = self.faults.get(site) if asked["round"] > 1 else None
+        if fault == "raised":
+            return [Message(Error(2, "The handler raised."), reply_to=message)]
+        reply = self.federation.handle(message, context)
+        control = read_site_state(context, self.folder / "sites")
+        late, late_fault = self.held.pop(site, (None, None))
+        if late_fault == "rerun late":  # the old instruction runs last, and its state stays
+            self.federation.handle(late, context)
+        if fault in ("late", "rerun late"):
+            self.held[site] = reply if fault == "late" else message, fault
+        if fault == "error":
+            return [Message(Error(1, "The node is gone."), reply_to=message)]
+        if fault in ("lost", "late", "rerun late"):
+            return []
+        replies = [late] * (late_fault == "late") + [reply] * (1 + (fault == "repeated"))
+        if self.api == "numpy-client":  # its proxies hand on one reply only
+            replies = replies[:1]
+        if asked["task"] == "train" and any(each is reply for each in replies):
+            self.accepted[site] = control.control["x"][0], self.problem.examples[site]
+        return replies
+
+    def check_l5(self, run, number):
+        members = [int(site) for site in run.strategy.members]
+        for site in set(members) - set(self.accepted):  # it enrolled in this round
+            slope = run.models[number - 1]["x"][0] - self.problem.centres[site]
+            self.accepted[site] = self.problem.curvatures[site] * slope, self.problem.examples[site]
+        self.accepted = {site: self.accepted[site] for site in members}
+        controls, examples = zip(*self.accepted.values(), strict=True)
+        mean = np.average(controls, weights=examples if self.weighting == "examples" else None)
+        assert run.strategy.control["x"] == pytest.approx(mean, abs=1e-12)
+        assert run.strategy.check_control() < 1e-12
+
+    def strike(self, site, fault):
+        if fault == "toggle" and site:
+            self.federation.disconnect(site) if site in self.online else self.federation.connect(
+                site
+            )
+            self.online ^= {site}
+        elif fault in ("restart", "new_node") and site in self.online:
+            node = self.federation.disconnect(site).node_id
+            self.federation.connect(site, node if fault == "restart" else None)
+        elif fault == "grow":
+            self.problem.examples[site] += 2
+        for path in sorted(self.folder.glob("sites/*/*/state.safetensors"))[site : site + 1]:
+            backup = path.with_suffix(".backup")
+            if fault == "wipe":
+                path.unlink()
+            elif fault == "corrupt":
+                path.write_bytes(path.read_bytes()[:-1] + b"!")
+            elif fault == "back_up":
+                shutil.copy(path, backup)
+            elif fault == "restore" and backup.exists():
+                shutil.copy(backup, path)
+
+
+STORMY_ROUND = st.tuples(
+    st.dictionaries(st.integers(0, 3), st.sampled_from(Chaos.OF_REPLIES), max_size=3),
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from(Chaos.OF_SITES)), max_size=3),
+)
+
+
+@pytest.mark.parametrize("weighting", ["examples", "uniform"])
+@settings(max_examples=5)
+@given(st.lists(STORMY_ROUND, min_size=24, max_size=24), st.integers(2, 24), st.integers(0, 99))
+def test_l5_and_the_optimum_survive_any_mix_of_faults(api, weighting, storm, stop, seed):
+    losses = random.Random(seed)
+
+    def after_round(run, number):
+        if number:
+            chaos.check_l5(run, number)
+        if 0 < number <= len(storm):
+            chaos.faults, strikes = storm[number - 1]
+            for site, fault in strikes if number != stop else []:
+                chaos.strike(site, fault)
+        elif number:
+            chaos.faults = {site: "lost" for site in range(4) if losses.random() < 0.2}
+            for site in {0, 1, 2, 3} - chaos.online:
+                chaos.strike(site, "toggle")
+
+    with tempfile.TemporaryDirectory() as folder:
+        chaos = Chaos(api, weighting, Path(folder))
+        options = {"weighting": weighting, "fraction": 0.75, "seed": seed, "retire_after": 6}
+        options["state_dir"] = Path(folder) / "server"
+        train(api, chaos.federation, chaos.problem.initial(), stop, after_round, **options)
+        chaos.faults, storm[stop - 1] = {}, ({}, [])
+        run = train(api, chaos.federation, chaos.problem.initial(), 110, after_round, **options)
+    assert run.final["x"] == pytest.approx(chaos.problem.optimum(weighting=weighting), abs=1e-9)
+
+
+def test_a_lost_reply_equals_not_being_selected(api, caplog):
+    problem = Regression(shuffle=True)
+    lossy, sparing = problem.federation(api), problem.federation(api)
+    lossy.lose(lambda *event: event == (2, 2))
+    context = sparing.context(2)
+    absence = {
+        1: lambda _: sparing.disconnect(2),
+        2: lambda _: sparing.contexts.update({context.node_id: context}),
+    }
+    lost = train(api, lossy, problem.initial(), 4)
+    spared = train(api, sparing, problem.initial(), 4, after(absence))
+    assert sparing.trained(2) == [0, 1, 3, 4, 5]
+    assert np.array_equal(flat(lost.final), flat(spared.final))
+    assert [lost.total("missed"), lost.total("repaired"), spared.total("repaired")] == [1, 1, 0]
+    assert "Site '2' was out of step" in caplog.text
+
+
+def test_a_restart_under_a_new_node_id_changes_nothing(api):
+    problem = Regression()
+    federation = problem.federation(api)
+    restart = {2: lambda _: (federation.disconnect(1), federation.connect(1))}
+    run = train(api, federation, problem.initial(), 4, after(restart))
+    undisturbed = train(api, problem.federation(api), problem.initial(), 4)
+    assert np.array_equal(flat(run.final), flat(undisturbed.final))
+
+
+def test_a_site_that_keeps_losing_its_state_trains_uncorrected_only_once(api, caplog):
+    problem = Quadratic()
+    federation = problem.federation(api)
+    run = train(
+        api, federation, problem.initial(), 50, lambda *_: federation.context(3).state.clear()
+    )
+    assert caplog.text.count("trained uncorrected") == 1 and run.total("repaired") == 49
+    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
+
+
+def test_a_broken_node_blocks_nobody_is_asked_less_and_less_and_joins_when_mended(api):
+    problem = Quadratic()
+    federation = problem.federation(api)
+
+    def deliver(site, message, context):
+        broken = site == 3 and header(message)["round"] < 10
+        return [] if broken else [federation.handle(message, context)]
+
+    federation.deliver = deliver
+    run = train(api, federation, problem.initial(), 60)
+    tries = [
+        each["round"] for site, _, each in federation.sent if (site, each["task"]) == (3, "enrol")
+    ]
+    assert tries == [1, 2, 4, 8, 16]
+    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
+
+
+def test_a_retired_site_leaves_c_for_good(api, tmp_path):
+    def retire(run):
+        run.strategy.retire(2)
+        assert run.strategy.control["x"] == pytest.approx([1.5, -3], abs=1e-15)
+
+    problem = Slope()
+    train(
+        api, problem.federation(api), problem.initial(), 2, after({2: retire}), state_dir=tmp_path
+    )
+    federation = problem.federation(api)
+    resumed = train(api, federation, problem.initial(), 4, state_dir=tmp_path)
+    assert list(resumed.strategy.members) == ["0", "1"]
+    assert [each["task"] for site, _, each in federation.sent if site == 2] == ["enrol"]
+    with pytest.raises(ValueError, match="'nobody': it is not one of"):
+        resumed.strategy.retire("nobody")
+
+
+def test_a_silent_site_is_retired_and_may_come_back(api):
+    problem, sizes = Quadratic(), []
+    federation = problem.federation(api)
+    events = {2: lambda _: federation.disconnect(3), 70: lambda _: federation.connect(3)}
+
+    def after_round(run, number):
+        after(events)(run, number)
+        sizes.append(len(run.strategy.members) if number else 0)
+
+    run = train(api, federation, problem.initial(), 71, after_round, retire_after=3)
+    assert sizes[4:6] == [4, 3] and sizes[-1] == 4
+    assert run.models[70]["x"] == pytest.approx(problem.optimum([0, 1, 2]), abs=1e-9)
+
+
+def test_a_site_that_is_merely_not_sampled_is_not_silent(api):
+    problem = Slope(sites=6, steps=1)
+    run = train(api, problem.federation(api), problem.initial(), 3, fraction=0.2, retire_after=1)
+    assert run.total("accepted") == 3 and len(run.strategy.members) == 6
+
+
+def test_two_live_nodes_that_claim_one_site_are_refused(api, caplog):
+    problem = Quadratic()
+    federation = problem.federation(api, sites=[0, 1, 2, 2])
+    run = train(api, federation, problem.initial(), 2, after({1: lambda _: federation.connect(0)}))
+    assert list(run.strategy.members) == ["0", "1"]
+    assert federation.trained(2) == [0, 1]  # the first node keeps site 0
+    assert "site '0' (node" in caplog.text and "Another live node claims this site" in caplog.text
+
+
+@pytest.mark.parametrize("bound", [True, False])
+def test_a_bound_site_is_served_to_its_own_node_only(api, tmp_path, bound):
+    problem, options = Quadratic(), {"bind_nodes": bound, "state_dir": tmp_path}
+    federation = problem.federation(api)
+    train(api, federation, problem.initial(), 1, **options)
+    federation.connect(2, federation.disconnect(2).node_id)
+    federation.disconnect(3), federation.connect(3)
+    train(api, federation, problem.initial(), 2, **options)
+    assert federation.trained(2) == ([0, 1, 2] if bound else [0, 1, 2, 3])
+
+
+def test_a_site_id_is_only_text(api, tmp_path):
+    ids = ["../../escape", "/etc/x", "a/b", "A/B", "..", "Zürich \n\0", "x" * 5000]
+    problem, inner = Quadratic(), tmp_path / "deep" / "down"
+    federation = problem.federation(api, sites=ids, state_dir=inner / "sites")
+    run = train(api, federation, problem.initial(), 2, state_dir=inner / "server")
+    assert sorted(run.strategy.members) == sorted(ids) and run.total("repaired") == 0
+    assert len(list(inner.glob("sites/run-*/site-*/state.safetensors"))) == len(ids)
+    assert all(inner in path.parents for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_runs_that_share_a_site_folder_leave_each_other_alone(api, tmp_path):
+    problem, other = Quadratic(), Quadratic(centres=(9, 9, 9, 9))
+    federation = problem.federation(api, state_dir=tmp_path)
+
+    def meanwhile(_):
+        elsewhere = other.federation(api, state_dir=tmp_path)
+        assert read_site_state(elsewhere.context(0), tmp_path) is None
+        train(api, elsewhere, other.initial(), 2)
+
+    assert (
+        train(api, federation, problem.initial(), 3, after({1: meanwhile})).total("repaired") == 0
+    )
+
+
+def test_context_state_is_not_trusted_with_too_much(api, caplog):
+    class Large(Slope):
+        def model(self):
+            return Point(2_000_000)
+
+        @staticmethod
+        def loss(outputs, _):
+            return (outputs[1] * outputs[0].mean()).sum()
+
+    problem = Large(sites=2, steps=1)
+    federation = problem.federation(api)
+    federation.context(1).state["the user's"] = ArrayRecord([np.zeros(5_000_000)])
+    train(api, federation, problem.initial(), 2)
+    assert read_site_state(federation.context(0)).round == 2
+    assert list(federation.context(1).state) == ["the user's"]
+    assert "Give the site a state_dir" in caplog.text and "uncorrected" not in caplog.text
+
+
+def test_a_site_that_cannot_write_still_trains_corrected(api, tmp_path):
+    (tmp_path / "file").touch()
+    problem = Regression()
+    run = train(api, problem.federation(api, state_dir=tmp_path / "file"), problem.initial(), 3)
+    undisturbed = train(api, problem.federation(api), problem.initial(), 3)
+    assert np.array_equal(flat(run.final), flat(undisturbed.final))
+
+
+def test_a_federation_of_one_duplicated_id_fails(api):
+    problem = Quadratic()
+    with pytest.raises(ScaffoldError, match="Give each its own site-id"):
+        train(api, problem.federation(api, sites=["same"] * 3), problem.initial(), 1)

@@ -1,0 +1,300 @@
+"""Optimisers and loops as people write them.
+
+Every test trains one round on constant gradients g_i. Each site's control must come out as g_i, and
+the model must move as plain torch moves it when every gradient is their mean c.
+"""
+
+import contextlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from flwr.clientapp import ClientApp
+from numpy.testing import assert_allclose
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+from flwr_scaffold import ScaffoldError, read_site_state
+from flwr_scaffold.clientapp import correct_drift
+
+from .federation import Federation, site_of, train
+from .problems import arrays_of
+
+SLOPES = torch.tensor([[1.0, -2.0], [3.0, 6.0]])
+
+
+class Plane(nn.Module):
+    """The gradient of either parameter is the mean of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+
+    def forward(self, batch):
+        return (batch @ (self.a + self.b)).mean()
+
+
+def plain(model, optimizer, batch, steps=5):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).backward()
+        optimizer.step()
+
+
+def federate(make_optimizer, loop, make_model=Plane, rounds=1, guard=False, **options):
+    app = ClientApp()
+
+    @app.train()
+    def handle(message, context):
+        model = make_model()
+        optimizer = make_optimizer(model)
+        with correct_drift(message, context, model, optimizer, **options) as local:
+            loop(model, optimizer, SLOPES[site_of(context)].repeat(4, 1))
+        return local.reply(num_examples=4, metrics={"site": torch.tensor(site_of(context))})
+
+    federation = Federation(app, 2)
+    run = train("message", federation, arrays_of(make_model()), rounds, guard=guard)
+    states = [
+        read_site_state(federation.context(site), options.get("state_dir")) for site in (0, 1)
+    ]
+    return SimpleNamespace(final=run.final, states=states, metrics=run.metrics)
+
+
+def check(make_optimizer, loop=plain, make_model=Plane, steps=5, **options):
+    run = federate(make_optimizer, loop, make_model, **options)
+    for state, slope in zip(run.states, SLOPES, strict=True):
+        assert state.steps == steps
+        assert_allclose(list(state.control.values()), [slope, slope], rtol=1e-6)
+    model = make_model()
+    loop(model, make_optimizer(model), SLOPES.mean(0).repeat(4, 1))
+    assert_allclose(list(run.final.values()), list(arrays_of(model).values()), atol=2e-6)
+    return run
+
+
+def sgd(model):
+    return SGD(model.parameters(), 0.1)
+
+
+class CallsSuper(SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def calls_super(model):
+    sgd(model)  # torch hooks a class's step() when the first of its kind is made
+    return CallsSuper(model.parameters(), 0.1)
+
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "momentum": lambda model: SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1),
+    "nesterov": lambda model: SGD(model.parameters(), 0.1, 0.9, nesterov=True, foreach=True),
+    "maximize": lambda model: SGD(model.parameters(), 0.1, maximize=True),
+    "adam": lambda model: Adam(model.parameters(), 0.1, eps=1.0),  # a large eps lets size matter
+    "adamw": lambda model: AdamW(model.parameters(), 0.1, eps=1.0, weight_decay=0.5),
+    "fused adamw": lambda model: AdamW(model.parameters(), 0.1, eps=1.0, fused=True),
+    "rmsprop": lambda model: torch.optim.RMSprop(model.parameters(), 0.01, eps=1.0),
+    "groups": lambda model: SGD(
+        [{"params": [model.a], "momentum": 0.5}, {"params": [model.b], "lr": 0.01}], 0.1
+    ),
+    "subclass": calls_super,
+}
+
+
+def with_closure(model, optimizer, batch):
+    def closure():
+        optimizer.zero_grad()
+        model(batch).backward()
+
+    for step in range(5):
+        optimizer.step(closure) if step % 2 else optimizer.step(closure=closure)
+
+
+def with_schedule(model, optimizer, batch):
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    for _ in range(5):
+        plain(model, optimizer, batch, 1)
+        schedule.step()
+
+
+def with_accumulation(model, optimizer, batch):
+    for _ in range(5):
+        for half in batch.chunk(2):
+            (model(half) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+
+@pytest.mark.parametrize("loop", [plain, with_closure, with_schedule, with_accumulation])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_control_is_the_gradient_and_the_step_is_corrected(name, loop):
+    check(OPTIMIZERS[name], loop)
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "fused adamw"])
+def test_a_grad_scaler_that_skips_steps(name, unscale, guard, tmp_path):
+    def loop(model, optimizer, batch):
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(7):
+            optimizer.zero_grad()
+            scaler.scale(model(batch) * (np.inf if step in (1, 4) else 1)).backward()
+            if unscale:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+
+    state = check(OPTIMIZERS[name], loop, guard=guard, anchors="full", state_dir=tmp_path).states[0]
+    anchors = [anchor["a"] for anchor, _ in state.anchors_and_draws()]
+    assert_allclose(state.mean_anchor["a"], np.mean(anchors, 0), rtol=1e-6)
+
+
+def test_clipping_bounds_the_draws_and_not_the_correction():
+    def loop(model, optimizer, batch):
+        optimizer.zero_grad()
+        model(batch).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 2.0)
+        optimizer.step()
+
+    run = federate(sgd, loop)
+    assert_allclose([state.control["a"] for state in run.states], [[1, -2], [2, 2]])
+    assert_allclose(run.final["a"], [1 - 0.1 * 1.5, 1])
+
+
+def test_a_projection_after_the_step_is_kept():
+    def loop(model, optimizer, batch):
+        for _ in range(5):
+            plain(model, optimizer, batch, 1)
+            model.a.data.clamp_(min=0.5)
+
+    assert_allclose(check(sgd, loop).final["a"], 0.5)
+
+
+def test_a_compiled_model():
+    check(sgd, make_model=lambda: torch.compile(Plane(), backend="aot_eager"))
+
+
+def test_a_compiled_step():
+    def loop(model, optimizer, batch):
+        step = torch.compile(lambda: plain(model, optimizer, batch, 1), backend="eager")
+        for _ in range(5):
+            step()
+
+    check(OPTIMIZERS["adam"], loop)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.LBFGS, torch.optim.SparseAdam])
+def test_unusable_optimisers_are_refused_by_name(kind):
+    with pytest.raises(ScaffoldError, match=f"cannot use {kind.__name__}"):
+        federate(lambda model: kind(model.parameters()), plain)
+
+
+class Twice(SGD):
+    def step(self, closure=None):
+        closure()
+        return super().step(closure)
+
+
+def swallows_an_error(model, optimizer, batch):
+    with contextlib.suppress(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    plain(model, optimizer, batch)
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "loop", "words"),
+    [
+        (sgd, lambda *_: None, "never stepped"),
+        (sgd, lambda model, _, batch: plain(model, sgd(model), batch), "never stepped"),
+        (sgd, lambda _, optimizer, batch: optimizer.step(), "never stepped"),
+        (lambda _: sgd(Plane()), plain, "parameters of this model"),
+        (lambda model: Twice(model.parameters()), with_closure, "closure 2 times"),
+        (sgd, swallows_an_error, "the loop went on"),
+        (
+            lambda model: SGD([model.a]),
+            lambda model, ours, batch: [
+                plain(model, each, batch) for each in (ours, SGD([model.b]))
+            ],
+            "'b' changed",
+        ),
+    ],
+)
+def test_a_loop_that_escapes_the_correction_is_an_error(make_optimizer, loop, words):
+    with pytest.raises(ScaffoldError, match=words):
+        federate(make_optimizer, loop)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_after_the_block_the_optimiser_is_as_it_was(raises):
+    used = []
+
+    def loop(model, optimizer, batch):
+        used.append((model, optimizer))
+        plain(model, optimizer, batch)
+        if raises and len(used) == 4:
+            raise MemoryError
+
+    federate(sgd, loop)
+    assert len(used) == 4
+    for model, optimizer in used:
+        before = model.a.detach().clone()
+        plain(model, optimizer, torch.ones(1, 2), 1)
+        assert_allclose(model.a.detach(), before - 0.1, atol=1e-6)
+
+
+def test_replying_inside_the_block_is_an_error():
+    app = ClientApp()
+
+    @app.train()
+    def handle(message, context):
+        model = Plane()
+        with correct_drift(message, context, model, sgd(model)) as local:
+            return local.reply(num_examples=1)
+
+    with pytest.raises(ScaffoldError, match=r"Call reply\(\) after"):
+        train("message", Federation(app, 1), arrays_of(Plane()), 1)
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_no_step_reads_a_tensor_on_the_host(guard):
+    """Such a read is what makes the host wait for a GPU."""
+    seen = set()
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    def loop(model, optimizer, batch):
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model(batch)).backward()
+            with Watch() if step else contextlib.nullcontext():
+                scaler.step(optimizer)
+            scaler.update()
+
+    federate(OPTIMIZERS["fused adamw"], loop, guard=guard)
+    assert "_foreach_add_" in seen and "_local_scalar_dense" not in seen
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("guard", [False, True])
+def test_fp16_with_fused_adamw_on_a_gpu(guard):
+    def loop(model, optimizer, batch):
+        model.cuda()
+        scaler = torch.amp.GradScaler("cuda", init_scale=2.0**15)
+        for _ in range(12):  # the first steps overflow
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = model(batch.cuda())
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    run = federate(OPTIMIZERS["fused adamw"], loop, guard=guard)
+    for state, slope in zip(run.states, SLOPES, strict=True):
+        assert 0 < state.steps < 12
+        assert_allclose(state.control["a"], slope, rtol=1e-3)

@@ -1,0 +1,245 @@
+"""Checkpoints: exact when they are this run's, refused when they are not, and never torn."""
+
+import errno
+import itertools
+import json
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+import torch
+from numpy.testing import assert_equal
+from torch import nn
+
+from flwr_scaffold import ScaffoldError
+
+from . import reference
+from .federation import Training, after, train
+from .problems import Quadratic, Regression, flat
+
+FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
+
+
+@dataclass(kw_only=True)
+class Network(Regression):
+    """In float32, where the order of a sum shows, and with buffers and a frozen parameter."""
+
+    shuffle: bool = True
+
+    def model(self):
+        torch.default_generator.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+        model[0].bias.requires_grad_(False)
+        return model
+
+    def data(self, site):
+        return tuple(map(np.float32, super().data(site)))
+
+
+@pytest.mark.parametrize("site_state", ["kept", "deleted", "ahead"])
+@pytest.mark.parametrize("sgd", [{}, {"momentum": 0.5}], ids=["plain", "momentum"])
+def test_five_rounds_and_five_more_are_ten_bit_for_bit(api, tmp_path, site_state, sgd):
+    problem, options = Network(sgd=sgd, steps=3), {"fraction": 0.5, "seed": 3}
+    whole = train(api, problem.federation(api), problem.initial(), 10, **options)
+
+    federation = problem.federation(api)
+    first = train(api, federation, problem.initial(), 5, state_dir=tmp_path / "a", **options)
+    if site_state == "deleted":
+        federation = problem.federation(api)
+    elif site_state == "ahead":
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        train(api, federation, problem.initial(), 8, state_dir=tmp_path / "b", **options)
+    second = train(api, federation, problem.initial(), 10, state_dir=tmp_path / "a", **options)
+
+    assert list(second.models) == [5, 6, 7, 8, 9, 10]
+    assert_equal(first.models | second.models, whole.models)
+    assert_equal(second.strategy.control, whole.strategy.control)
+    lines = (tmp_path / "a" / "history.jsonl").read_text().splitlines()
+    assert [json.loads(line)["round"] for line in lines] == list(range(1, 11))
+
+
+def test_an_unseeded_run_resumes_with_the_cohorts_it_would_have_had(api, tmp_path):
+    problem, finals = Regression(steps=1), []
+    train(
+        api, problem.federation(api), problem.initial(), 1, fraction=0.5, state_dir=tmp_path / "a"
+    )
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for name in "ab":
+        options = {"fraction": 0.5, "state_dir": tmp_path / name}
+        finals.append(train(api, problem.federation(api), problem.initial(), 6, **options).final)
+    assert_equal(*finals)
+
+
+def test_the_order_of_arrival_changes_nothing(api):
+    problem, finals = Network(steps=2), []
+    for direction in 1, -1:
+        federation = problem.federation(api)
+        pull = federation.pull_messages
+
+        def slow_pull(ids, federation=federation, pull=pull, direction=direction):
+            node = federation._inbox[next(iter(ids))].metadata.dst_node_id
+            time.sleep(0.02 * list(federation.contexts)[::direction].index(node))
+            return pull(ids)
+
+        federation.pull_messages = slow_pull
+        finals.append(train(api, federation, problem.initial(), 2).final)
+    assert_equal(*finals)
+
+
+def test_a_round_writes_only_what_changed(api, tmp_path):
+    problem, seen = Network(), []
+
+    def look(*_):
+        seen.append({(p.name, p.stat().st_mtime_ns) for p in tmp_path.rglob("*.safetensors")})
+
+    train(
+        api, problem.federation(api), problem.initial(), 2, look, fraction=0.34, state_dir=tmp_path
+    )
+    assert len(seen[1]) == len(seen[2]) == 6 + 2  # the controls, the checkpoint, the frozen arrays
+    assert len(seen[2] - seen[1]) == 2 + 1
+
+
+@pytest.fixture
+def folder(api, tmp_path):
+    train(api, Regression().federation(api), Regression().initial(), 2, state_dir=tmp_path, seed=1)
+    return tmp_path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def refused(api, folder, words, problem=None, **options):
+    problem, before = problem or Regression(), contents(folder)
+    with pytest.raises(ScaffoldError, match=words) as error:
+        options = {"state_dir": folder, "seed": 1, **options}
+        train(api, problem.federation(api), problem.initial(), 3, **options)
+    assert str(folder) in str(error.value) and contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weighting": "uniform"},
+        {"init": "zeros"},
+        {"guard": True},
+        {"server_learning_rate": 2.0},
+        {"seed": 2},
+        {"bind_nodes": True},
+        {"fraction": 0.5},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_other_settings_are_refused(api, folder, change):
+    refused(api, folder, f"from a run with {next(iter(change))}", **change)
+
+
+def test_another_model_is_refused(api, folder):
+    class Wider(Regression):
+        def model(self):
+            return nn.Linear(4, 1).double()
+
+    refused(api, folder, r"another model: it has 'weight' as float64\[1, 3\]", Wider())
+    refused(api, folder, "another model: it has 2 arrays", Quadratic())
+
+
+def test_a_newer_format_is_refused(api, folder):
+    safetensors.numpy.save_file({}, folder / "checkpoint.safetensors", {"format": "2"})
+    refused(api, folder, "has format '2'.*Upgrade")
+
+
+@pytest.mark.parametrize("pattern", ["checkpoint.*", "controls/*"])
+def test_a_damaged_file_is_refused(api, folder, pattern):
+    path = next(folder.glob(pattern))
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    refused(api, folder, "damaged")
+
+
+def test_a_folder_that_lost_its_checkpoint_is_not_started_over(api, folder):
+    (folder / "checkpoint.safetensors").unlink()
+    refused(api, folder, "history but not its checkpoint")
+
+
+def test_a_folder_in_use_is_refused(api, folder):
+    problem, tried = Regression(), []
+    events = {3: lambda _: tried.append(refused(api, folder, "in use by a live run"))}
+    train(
+        api, problem.federation(api), problem.initial(), 4, after(events), state_dir=folder, seed=1
+    )
+    assert tried
+
+
+def test_fewer_rounds_than_are_done_is_refused(tmp_path):
+    problem = Regression()
+    train(
+        "message", problem.federation("message"), problem.initial(), 4, state_dir=tmp_path, seed=1
+    )
+    refused("message", tmp_path, "already holds 4 rounds")
+
+
+def test_a_site_can_be_retired_before_a_resume(api, folder):
+    problem = Regression()
+    run = Training(api, problem.initial(), {"state_dir": folder, "seed": 1})
+    run.strategy.retire("4")
+    assert list(run.run(problem.federation(api), 3).strategy.members) == list("01235")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("disaster", ["kill", "full disk"])
+def test_a_stop_at_any_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, disaster):
+    problem = Network(sites=2, steps=1)
+
+    def go(folder):
+        federation = problem.federation("message")
+        return train("message", federation, problem.initial(), 2, state_dir=folder, seed=0).final
+
+    expected = go(tmp_path / "undisturbed")
+    for moment in itertools.count():
+        folder, calls = tmp_path / str(moment), itertools.count()
+
+        def failing(function, moment=moment, calls=calls):
+            def call(*arguments, **keywords):
+                result = function(*arguments, **keywords)
+                if next(calls) != moment:
+                    return result
+                if function.__name__ == "save_file":
+                    os.truncate(arguments[1], 20)
+                raise Killed if disaster == "kill" else OSError(errno.ENOSPC, "No space left")
+
+            return call
+
+        with monkeypatch.context() as patch:
+            steps = [(safetensors.numpy, "save_file"), (os, "fsync"), (os, "replace")]
+            for module, name in steps + [(os, "unlink")] * (disaster == "kill"):
+                patch.setattr(module, name, failing(getattr(module, name)))
+            try:
+                go(folder)
+                break
+            except (Killed, ScaffoldError) as error:
+                assert disaster == "kill" or "free space" in str(error)
+        with (folder / "history.jsonl").open("a") as history:
+            history.write('{"format": 1, "rou')
+        assert_equal(go(folder), expected)
+        assert len(list(folder.rglob("*.*"))) == 2 + 3  # nothing is left over
+    assert moment > 20
+
+
+def test_a_checkpoint_of_format_1_opens_whole(api, tmp_path):
+    """Three rounds of Regression(sites=3). Every later release must carry on from it."""
+    problem = Regression(sites=3)
+    folder = shutil.copytree(FIXTURE, tmp_path / "state")
+    run = train(api, problem.federation(api), problem.initial(), 5, state_dir=folder, seed=0)
+    rounds = reference.scaffold(
+        flat(problem.initial()), problem.gradient, [4, 8, 12], [[0, 1, 2]] * 5, 12, problem.rate
+    )
+    assert list(run.models) == [3, 4, 5]
+    np.testing.assert_allclose(flat(run.final), list(rounds)[-1][0], rtol=0, atol=1e-10)

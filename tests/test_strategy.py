@@ -1,0 +1,194 @@
+"""What users have in FedAvg: sampling, config, evaluation and metrics."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import Strategy
+from numpy.testing import assert_allclose
+
+from flwr_scaffold import ScaffoldClient
+from flwr_scaffold.serverapp import Scaffold
+
+from .federation import Federation, after, header, site_of, train
+from .problems import Quadratic, Regression, Slope, flat
+
+
+def test_a_seed_fixes_the_cohorts_whatever_the_node_ids(api):
+    def cohorts(seed):
+        problem = Slope(sites=10, steps=1)
+        federation = problem.federation(api)
+        train(api, federation, problem.initial(), 4, fraction=0.3, seed=seed)
+        return [tuple(federation.trained(number)) for number in range(1, 5)]
+
+    first = cohorts(1)
+    assert first == cohorts(1) != cohorts(2)
+    assert {len(cohort) for cohort in first} == {3} and len(set(first)) > 1
+
+
+def test_a_round_is_one_exchange_after_enrolment(api):
+    problem = Quadratic()
+    federation = problem.federation(api)
+    train(api, federation, problem.initial(), 3)
+    assert [each["task"] for *_, each in federation.sent] == ["enrol"] * 4 + ["train"] * 12
+    assert not any(each["names"]["control"] for *_, each in federation.sent)
+
+
+def test_nodes_that_connect_during_the_warm_start_are_part_of_it(api):
+    problem = Quadratic()
+    federation = problem.federation(api, sites=[0])
+
+    def deliver(site, message, context):
+        if len(federation.contexts) < 4:
+            federation.connect(len(federation.contexts))
+        return [federation.handle(message, context)]
+
+    federation.deliver = deliver
+    train(api, federation, problem.initial(), 1)
+    assert federation.trained(1) == [0, 1, 2, 3]
+
+
+def test_evaluation_gets_the_model_and_nothing_else(api):
+    problem, sizes = Regression(), []
+    federation = problem.federation(api)
+
+    def deliver(site, message, context):
+        if message.metadata.message_type == "evaluate":
+            assert not header(message)
+            sizes.append([len(record) for record in message.content.array_records.values()])
+        return [federation.handle(message, context)]
+
+    federation.deliver = deliver
+    run = train(api, federation, problem.initial(), 2, fraction_evaluate=1.0)
+    assert sizes == [[2]] * 12
+    inputs, targets = map(np.concatenate, zip(*map(problem.data, range(6)), strict=True))
+    errors = inputs @ run.final["weight"].T + run.final["bias"] - targets
+    assert run.evaluations[2]["loss"] == pytest.approx((errors**2).mean())
+    if api == "message":
+        assert list(run.result.arrays) == ["weight", "bias"]
+
+
+def test_a_subclass_brings_its_own_step_and_loop_and_reads_the_config():
+    problem = Slope()
+
+    class Own(ScaffoldClient):
+        def train_step(self, batch):
+            self.optimizer.zero_grad()
+            loss = 3 * self.loss_fn(self.model(batch[0]), None)
+            loss.backward()
+            self.optimizer.step()
+            return loss
+
+        def train_loop(self, config):
+            assert list(config) == ["server-round"]
+            self.optimizer.param_groups[0]["lr"] = 0.1 * config["server-round"]
+            return {**super().train_loop(config), "round": config["server-round"]}
+
+    def client_fn(context):
+        model, loader = problem.model(), problem.loader(site_of(context))
+        return Own(context, model, loader, problem.loss, problem.optimizer(model)).to_client()
+
+    def total(reports):
+        return {"sum": sum(examples * metrics["round"] for examples, metrics in reports)}
+
+    federation = Federation(ClientApp(client_fn), 3)
+    run = train("numpy-client", federation, problem.initial(), 2, fit_metrics_aggregation_fn=total)
+    assert_allclose(run.final["x"], -4 * (0.1 + 0.2) * 3 * np.array([2, -4]))
+    assert run.metrics[2]["sum"] == 3 * 7 * 2
+
+
+def test_the_metrics_are_what_they_say(api):
+    problem = Slope(steps=4, rate=0.1)
+    metrics = train(api, problem.federation(api), problem.initial(), 2).metrics[2]
+    step = 0.1**2 * 20  # every corrected step is −η·c, and ‖c‖² = ‖(2, −4)‖²
+    assert metrics["scaffold/client-drift"] == pytest.approx(4**2 * step)
+    assert metrics["scaffold/control-lag"] == pytest.approx((16 + 9 + 4 + 1) / 4 * step)
+    assert metrics["scaffold/control-norm"] == pytest.approx(20**0.5)
+    assert metrics["scaffold/control-spread"] == pytest.approx((10 / 3) ** 0.5)
+    counts = [
+        metrics[f"scaffold/{name}"] for name in ("accepted", "rejected", "repaired", "missed")
+    ]
+    assert counts == [3, 0, 0, 0]
+
+
+def test_silence_is_counted_for_each_site(api):
+    problem = Slope(steps=1)
+    federation = problem.federation(api)
+    run = train(
+        api, federation, problem.initial(), 4, after({1: lambda _: federation.disconnect(1)})
+    )
+    silence = run.metrics[4]["scaffold/rounds-since-heard"]
+    assert silence == ([0, 3, 0] if api == "message" else json.dumps({"0": 0, "1": 3, "2": 0}))
+    assert run.metrics[4]["scaffold/longest-silence"] == 3
+
+
+def test_the_control_and_the_members_are_read_only(api):
+    problem = Slope()
+    strategy = train(api, problem.federation(api), problem.initial(), 1).strategy
+    strategy.control["x"][:] = 0
+    assert_allclose(strategy.control["x"], [2, -4])
+    with pytest.raises(TypeError):
+        del strategy.members["0"]
+    with pytest.raises(ValueError, match="frozen"):
+        strategy.members["0"].weight = 2
+
+
+def test_flowers_own_loop_can_drive_the_strategy_whatever_the_order_of_replies():
+    problem = Regression()
+    expected = train("message", problem.federation("message"), problem.initial(), 3).final
+    federation = problem.federation("message")
+    in_order = federation.send_and_receive
+    federation.send_and_receive = lambda messages, timeout: in_order(messages)[::-1]
+    arrays = ArrayRecord({name: Array(array) for name, array in problem.initial().items()})
+    result = Strategy.start(Scaffold(fraction_evaluate=0.0), federation, arrays, 3)
+    assert np.array_equal(np.append(*result.arrays.to_numpy_ndarrays()), flat(expected))
+
+
+SERVER_ALONE = """
+import sys
+import numpy as np
+from flwr.app import Message, MetricRecord
+from flwr_scaffold import _wire
+from flwr_scaffold._protocol import Instruction, Layout
+from flwr_scaffold._site.state import SiteStore
+from flwr_scaffold._site.turn import Outcome, Turn
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from tests.federation import Federation, train
+
+def answer(instruction, context):
+    layout = Layout(roles={"x": "trained"}, ties={})
+    turn = Turn(instruction, SiteStore(context, None), "off", layout, 1)
+    outcome = Outcome(1, {"x": np.ones(1)}, {"x": -np.ones(1)})
+    return turn.enrol(outcome, False) if instruction.task == "enrol" else turn.report(outcome)
+
+def client_fn(context):
+    class Client(NumPyClient):
+        def fit(self, arrays, config):
+            reply = answer(_wire.from_list(Instruction, config, arrays), context)
+            return _wire.to_list(reply), 1, {"scaffold": _wire.header(reply)}
+    return Client().to_client()
+
+app = ClientApp()
+
+@app.train()
+def handle(message, context):
+    reply = answer(_wire.from_content(Instruction, message.content), context)
+    content = _wire.Encoder().content(reply)
+    content["metrics"] = MetricRecord({"num-examples": 1})
+    return Message(content, reply_to=message)
+
+for api, client_app in ("message", app), ("numpy-client", ClientApp(client_fn)):
+    print(train(api, Federation(client_app, 2), {"x": np.zeros(1)}, 2).final["x"])
+print("torch" in sys.modules)
+"""
+
+
+def test_a_server_runs_without_importing_torch(pytestconfig):
+    command = [sys.executable, "-c", SERVER_ALONE]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert done.stdout.split() == ["[-2.]", "[-2.]", "False"], done.stderr
