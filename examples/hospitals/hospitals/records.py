@@ -1,0 +1,53 @@
+"""Reading one hospital's file of the UCI Heart Disease data."""
+
+import csv
+import math
+from pathlib import Path
+
+import numpy as np
+
+HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
+COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
+FEATURES = 10  # most hospitals did not record the next three
+
+# Every hospital must scale its columns alike. These are the pooled means and deviations, rounded.
+CENTRE = np.array([53.1, 0.76, 3.23, 132.75, 220.14, 0.15, 0.64, 138.74, 0.4, 0.89])
+SCALE = np.array([9.4, 0.42, 0.94, 18.57, 93.55, 0.36, 0.84, 25.83, 0.49, 1.09])
+
+
+def file_of(hospital: str, folder: str) -> Path:
+    return Path(folder) / f"processed.{hospital}.data"
+
+
+def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The scaled features, and whether there is disease, for each complete record."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
+    delimiter, records = max(";\t,", key=text.count), []
+    for number, row in enumerate(csv.reader(text.splitlines(), delimiter=delimiter), 1):
+        cells = [cell.strip() for cell in row]
+        if not any(cells) or [cell.lower() for cell in cells] == COLUMNS:
+            continue
+        if len(cells) != len(COLUMNS):
+            raise ValueError(
+                f"{path}, line {number}: {len(cells)} columns, not {len(COLUMNS)}. "
+                f"Each line must hold {delimiter.join(COLUMNS)}."
+            )
+        values = [_number(cell, f"{path}, line {number}") for cell in cells]
+        records.append([*values[:FEATURES], values[-1]])
+    complete = np.array([record for record in records if not np.isnan(record).any()])
+    if not len(complete):
+        raise ValueError(f"{path} has no complete record. Check that it is the right file.")
+    return (complete[:, :-1] - CENTRE) / SCALE, (complete[:, -1] > 0).astype(float)
+
+
+def _number(cell: str, place: str) -> float:
+    try:
+        return math.nan if cell in ("?", "") else float(cell)
+    except ValueError:
+        raise ValueError(
+            f"{place}: {cell!r} is not a number. Write decimals with a point and a missing value "
+            f"as ?. A header, if there is one, must be {','.join(COLUMNS)}."
+        ) from None
