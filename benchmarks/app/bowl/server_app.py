@@ -1,0 +1,55 @@
+import gc
+import sys
+import time
+import types
+
+import numpy as np
+import psutil
+from flwr.app import Array, ArrayRecord
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerAppComponents, ServerConfig
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_scaffold import ScaffoldStrategy
+from flwr_scaffold.serverapp import Scaffold
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid, context):
+    config, started = context.run_config, time.monotonic()
+    x, cohort = np.zeros(config["size"], np.float32), config["sites-per-round"]
+    ours = {"seed": 0, "state_dir": config["state-dir"] or None, "bind_nodes": True}
+    shared = {"fraction_evaluate": 0.0}
+
+    def stamp(number, *_):
+        print(f"round {number} at {time.monotonic() - started:.3f} s")
+
+    if config["api"] == "numpy-client":
+        strategy = ScaffoldStrategy(
+            initial_parameters=ndarrays_to_parameters([x]),
+            fraction_fit=cohort / config["sites"],
+            min_available_clients=config["sites"],
+            evaluate_fn=stamp,
+            **ours | shared,
+        )
+        components = ServerAppComponents(strategy=strategy, config=ServerConfig(config["rounds"]))
+        ServerApp(server_fn=lambda _: components)(grid, context)
+        return
+    shared |= {"fraction_train": cohort / config["sites"], "min_available_nodes": config["sites"]}
+    strategy = Scaffold(**ours | shared) if config["api"] == "message" else FedAvg(**shared)
+    strategy.start(grid, ArrayRecord({"x": Array(x)}), config["rounds"], evaluate_fn=stamp)
+    print(f"memory: {held_by(strategy)} {psutil.Process().memory_info().rss}")
+
+
+def held_by(root):
+    """The bytes of all the data that can be reached from an object, short of Flower's Grid."""
+    sizes, queue = {}, [root]
+    while queue:
+        each = queue.pop()
+        if id(each) not in sizes and not isinstance(each, Grid | type | types.FunctionType):
+            sizes[id(each)] = sys.getsizeof(each)
+            queue += [each.base] if isinstance(each, np.ndarray) else gc.get_referents(each)
+    return sum(sizes.values())

@@ -1,0 +1,74 @@
+"""The protocol of the paper's Table 3: rounds until logistic regression reaches an accuracy."""
+
+import math
+import statistics
+
+import numpy as np
+from torch import nn
+
+from examples.fashion.fashion import data
+
+from .images import Images, parser
+
+SITES, FRACTION, BATCHES = 100, 0.2, 5
+METHODS = {"FedAvg": None, "zeros": {"init": "zeros"}, "gradient": {"init": "gradient"}}
+TUNING_SEED = 100
+
+
+def deal(labels, similarity, seed):
+    """A share of the data at random, and the rest sorted by label."""
+    order = np.random.default_rng(seed).permutation(len(labels))
+    mixed, rest = np.split(order, [int(similarity * len(labels))])
+    rest = rest[np.argsort(labels[rest], kind="stable")]
+    parts = np.array_split(mixed, SITES), np.array_split(rest, SITES)
+    return [np.concatenate(pair) for pair in zip(*parts, strict=True)]
+
+
+def rounds_needed(given, similarity, epochs, options, rate, seed, limit):
+    """No epochs stands for SGD: one step on all of a site's data."""
+    training, test = data.load(given.data, "train"), data.load(given.data, "test")
+    shares = deal(training[1].numpy(), similarity / 100, seed)
+    pixels, classes = training[0][0].numel(), int(training[1].max()) + 1
+    problem = Images(
+        network=lambda: nn.Sequential(nn.Flatten(), nn.Linear(pixels, classes)),
+        training=training,
+        test=test,
+        shares=shares,
+        batch_size=math.ceil(len(shares[0]) / (BATCHES if epochs else 1)),
+        steps=BATCHES * epochs or 1,
+        rate=rate,
+        run_seed=seed,
+    )
+    curve = problem.curve(limit, FRACTION, options, stop=lambda curve: curve[-1] >= given.target)
+    return len(curve) if curve[-1] >= given.target else math.inf
+
+
+def cell(given, *setting):
+    """Choose the step size on a seed of its own, then take the median over the reported seeds."""
+    best, chosen = given.limit + 1, None
+    for rate in given.rates:
+        if (rounds := rounds_needed(given, *setting, rate, TUNING_SEED, max(best - 1, 1))) < best:
+            best, chosen = rounds, rate
+    if chosen is None:
+        return f"over {given.limit}"
+    runs = [rounds_needed(given, *setting, chosen, seed, given.limit) for seed in given.seeds]
+    return f"{statistics.median(runs)} of {runs} at η = {chosen}"
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("--target", type=float, default=0.8)
+    arguments.add_argument("--limit", type=int, default=500, help="the most rounds to try")
+    arguments.add_argument("--rates", type=float, nargs="+", default=[0.1, 0.3, 0.03, 1.0, 0.01])
+    arguments.add_argument("--similarities", type=int, nargs="+", default=[0, 10, 100])
+    given = arguments.parse_args()
+    for similarity in given.similarities:
+        for epochs in 5, 1:
+            for name, options in METHODS.items():
+                result = cell(given, similarity, epochs, options)
+                print(f"{similarity}%, {epochs} epochs, {name}: {result}", flush=True)
+        print(f"{similarity}%, SGD: {cell(given, similarity, 0, None)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
