@@ -69,9 +69,8 @@ def kills(deployment, api, pool):
 
     model, lines = saved(folder)
     for outcome in "missed", "repaired":
-        print(
-            f"{api}, {outcome}: { {line['round']: line[outcome] for line in lines if line[outcome]} }"
-        )
+        by_round = {line["round"]: line[outcome] for line in lines if line[outcome]}
+        print(f"{api}, {outcome} by round: {by_round}")
     return report(api, model, undisturbed(config, sits_out=2))
 
 

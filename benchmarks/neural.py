@@ -51,6 +51,11 @@ def case(name, folder, seed, rate):
     return problem, rounds, fraction
 
 
+def collapsed(curve):
+    """Five checks in a row of a network that gives every image the same answer."""
+    return len(curve) > 5 and curve[-5:] == [0.1] * 5 and max(curve) > 0.15
+
+
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("case", choices=["silo", "device", "lenet", "adam"])
@@ -64,7 +69,9 @@ def main():
             name, options = f"{given.case}-{problem.rate}-{method}-{seed}", METHODS[method]
             if options and given.keep:
                 options = {**options, "state_dir": given.keep / name}
-            curve = problem.curve(rounds, fraction, options, every=max(rounds // 36, 1))
+            every = max(rounds // 36, 1)
+            curve = problem.curve(rounds, fraction, options, every, collapsed)
+            curve += curve[-1:] * (rounds // every - len(curve))
             half = statistics.mean(curve[: len(curve) // 2][-3:])
             late = statistics.mean(curve[-5:])
             print(f"{name}: {half:.1%} at half the rounds, {late:.1%} at the end", flush=True)

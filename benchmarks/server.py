@@ -47,7 +47,7 @@ class Large(Slope):
     loss = staticmethod(lambda outputs, _: outputs)
 
 
-def aggregation(scratch, rounds=6):
+def aggregation(scratch, rounds=4):
     problem, arrays = Large(sites=10), ArrayRecord(Shapes().state_dict())
     ours = {"anchors": "off", "state_dir": scratch / "sites"}
     runs = {
@@ -119,5 +119,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         aggregation(Path(folder))
-        for case in (3, {}), (12, {}), (3, {"momentum": 0.9}):
+        for case in (2, {}), (6, {}), (2, {"momentum": 0.9}):
             memory(Path(folder), *case)

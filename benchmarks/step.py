@@ -16,7 +16,7 @@ from tests.federation import train
 from .images import Images
 from .neural import dense
 
-RATE, BLOCKS, BLOCK_SECONDS = 1e-3, 150, 0.02
+RATE, BLOCKS, BLOCK_SECONDS = 1e-3, 60, 0.03
 VARIANTS = {"default": {}, 'anchors="off"': {"anchors": "off"}, "guard=True": {"guard": True}}
 
 

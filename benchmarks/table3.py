@@ -1,7 +1,7 @@
 """The protocol of the paper's Table 3: rounds until logistic regression reaches an accuracy."""
 
 import math
-import statistics
+from itertools import product
 
 import numpy as np
 from torch import nn
@@ -12,7 +12,6 @@ from .images import Images, parser
 
 SITES, FRACTION, BATCHES = 100, 0.2, 5
 METHODS = {"FedAvg": None, "zeros": {"init": "zeros"}, "gradient": {"init": "gradient"}}
-TUNING_SEED = 100
 
 
 def deal(labels, similarity, seed):
@@ -43,31 +42,27 @@ def rounds_needed(given, similarity, epochs, options, rate, seed, limit):
     return len(curve) if curve[-1] >= given.target else math.inf
 
 
-def cell(given, *setting):
-    """Choose the step size on a seed of its own, then take the median over the reported seeds."""
+def at_best_step(given, similarity, epochs, options, seed):
     best, chosen = given.limit + 1, None
     for rate in given.rates:
-        if (rounds := rounds_needed(given, *setting, rate, TUNING_SEED, max(best - 1, 1))) < best:
+        limit = max(best - 1, 1)  # a run that cannot win is cut short
+        if (rounds := rounds_needed(given, similarity, epochs, options, rate, seed, limit)) < best:
             best, chosen = rounds, rate
-    if chosen is None:
-        return f"over {given.limit}"
-    runs = [rounds_needed(given, *setting, chosen, seed, given.limit) for seed in given.seeds]
-    return f"{statistics.median(runs)} of {runs} at η = {chosen}"
+    return f"{best} (η = {chosen})" if chosen else f"over {given.limit}"
 
 
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--target", type=float, default=0.8)
-    arguments.add_argument("--limit", type=int, default=500, help="the most rounds to try")
-    arguments.add_argument("--rates", type=float, nargs="+", default=[0.1, 0.3, 0.03, 1.0, 0.01])
+    arguments.add_argument("--limit", type=int, default=400, help="the most rounds to try")
+    arguments.add_argument("--rates", type=float, nargs="+", default=[0.1, 0.3, 1.0, 0.03])
     arguments.add_argument("--similarities", type=int, nargs="+", default=[0, 10, 100])
+    arguments.add_argument("--epochs", type=int, nargs="+", default=[5, 1, 0], help="0 is SGD")
     given = arguments.parse_args()
-    for similarity in given.similarities:
-        for epochs in 5, 1:
-            for name, options in METHODS.items():
-                result = cell(given, similarity, epochs, options)
-                print(f"{similarity}%, {epochs} epochs, {name}: {result}", flush=True)
-        print(f"{similarity}%, SGD: {cell(given, similarity, 0, None)}", flush=True)
+    for seed, epochs, similarity in product(given.seeds, given.epochs, given.similarities):
+        for name, options in (METHODS if epochs else {"SGD": None}).items():
+            result = at_best_step(given, similarity, epochs, options, seed)
+            print(f"seed {seed}, {similarity}%, {epochs} epochs, {name}: {result}", flush=True)
 
 
 if __name__ == "__main__":

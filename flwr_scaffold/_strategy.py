@@ -174,7 +174,7 @@ class _ProxyLink:
         encoder, self._order = _wire.Encoder(), {}
         for node, instruction in requests:
             self._order[node] = len(self._order)
-            parameters = Parameters(encoder.tensors(instruction), "numpy.ndarray")
+            parameters = Parameters(encoder.tensors(instruction), _wire.NPY)
             config = {**self._config, _wire.HEADER: _wire.header(instruction)}
             yield self.proxies[node], FitIns(parameters, config)
 

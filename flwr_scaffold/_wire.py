@@ -14,13 +14,14 @@ from ._protocol import Packet
 from ._storage import FORMAT, check_format, unflatten
 
 HEADER = "scaffold"
+NPY = "numpy.ndarray"  # Flower's name for the encoding
 _SAME_FOR_ALL_SITES = ("model", "frozen", "global_control")
 
 P = TypeVar("P", bound=Packet)
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: Array(array) for name, array in arrays.items()})
+    return ArrayRecord({name: _encode(array) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
@@ -32,9 +33,15 @@ def view(data: bytes) -> Tensor:
     file = io.BytesIO(data)
     np.lib.format.read_magic(file)
     shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    return np.frombuffer(data, dtype, offset=file.tell()).reshape(
-        shape, order="F" if fortran else "C"
-    )
+    if dtype.kind not in "biufc":
+        raise ValueError(f"an array holds {dtype}, not numbers")
+    return np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
+
+
+def _encode(array: Tensor) -> Array:
+    if isinstance(data := array.base, bytes):  # it came from `view`, so it is encoded already
+        return Array(str(array.dtype), array.shape, NPY, data)
+    return Array(array)
 
 
 def header(packet: Packet) -> str:

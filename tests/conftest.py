@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from .federation import APIS
 
-os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

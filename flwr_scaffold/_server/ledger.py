@@ -74,7 +74,9 @@ class Ledger:
         """Add or replace a member whose control is stored."""
         if old := self.members.get(site):
             for name, array in self.stream(old.version):
-                _accumulate(self.total[name], (member.weight, control[name]), (-old.weight, array))
+                _accumulate(self.total[name], member.weight, control[name], less=array)
+                if member.weight != old.weight:
+                    _accumulate(self.total[name], member.weight - old.weight, array)
         else:
             _add(self.total, member.weight, control.items())
         self.members[site] = member
@@ -121,16 +123,17 @@ def _add(total: Arrays, weight: float, control: Iterable[tuple[str, Tensor]]) ->
     for name, array in control:
         if name not in total:
             total[name] = np.zeros(array.shape)
-        _accumulate(total[name], (weight, array))
+        _accumulate(total[name], weight, array)
 
 
-def _accumulate(total: Tensor, *terms: tuple[float, Tensor]) -> None:
-    """total += Σ weight · array in float64, in blocks that stay in the cache."""
-    flat, block = total.reshape(-1), 1 << 15
-    terms = tuple((weight, array.reshape(-1)) for weight, array in terms)
-    for start in range(0, flat.size, block):
-        part = flat[start : start + block]
-        for weight, array in terms:
-            term = array[start : start + block].astype(np.float64)
-            term *= weight
-            part += term
+def _accumulate(total: Tensor, weight: float, array: Tensor, less: Tensor | None = None) -> None:
+    """total += weight · (array − less) in float64, in blocks that stay in the cache."""
+    total, array, block = total.reshape(-1), array.reshape(-1), 1 << 15
+    less = None if less is None else less.reshape(-1)
+    for start in range(0, total.size, block):
+        part = slice(start, start + block)
+        term = array[part].astype(np.float64)
+        if less is not None:
+            term -= less[part]
+        term *= weight
+        total[part] += term

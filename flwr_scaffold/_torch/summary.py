@@ -19,17 +19,17 @@ class AnchorSummary:
         if not self._start:
             self._start = beside(self._parameters, self._host_start)
             self._sums = list(map(zeros_beside, parameters))
-            self._squares = list(map(zeros_beside, parameters))
+            self._squares = [total.new_zeros(()) for total in self._sums]
         offsets = torch._foreach_sub(parameters, self._start)
         if taken is not None:
             torch._foreach_mul_(offsets, taken)
         torch._foreach_add_(self._sums, offsets)
-        torch._foreach_addcmul_(self._squares, offsets, offsets)
+        norms = torch._foreach_norm(offsets)
+        torch._foreach_addcmul_(self._squares, norms, norms)
 
     def result(self, steps: float) -> tuple[Arrays, float]:
         sums = to_arrays(self._parameters, self._sums)
         offsets = {name: total.astype("float64") / steps for name, total in sums.items()}
-        squares = to_arrays(self._parameters, self._squares).values()
-        mean_square = sum(float(each.sum(dtype="float64")) for each in squares) / steps
+        mean_square = sum(map(float, self._squares)) / steps
         mean = {name: np.asarray(self._host_start[name] + each) for name, each in offsets.items()}
         return mean, max(mean_square - squared_norm(offsets.values()), 0.0)

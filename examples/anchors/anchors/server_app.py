@@ -21,7 +21,7 @@ def server_fn(context: Context):
     steps = [int(each) for each in config["steps"].split(",")] * config["rounds-per-setting"]
 
     def collect(replies):
-        audits.extend(audit for _, audit in replies)
+        audits.extend(dict(audit) for _, audit in replies)
         (folder / "audits.json").write_text(json.dumps(audits))
         return {"L5 error": strategy.check_control()}
 

@@ -1,0 +1,122 @@
+"""The real `flwr run`: in simulation for each API, and on a real deployment."""
+
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from examples.hospitals import demo
+from examples.hospitals.hospitals import records
+from examples.launch import Flower, RunFailedError
+
+from .test_hospitals import in_process
+
+pytestmark = pytest.mark.engine
+ROOT = Path(__file__).parents[1]
+
+
+def check(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path):
+    before = set(psutil.pids())
+    folder = tmp_path / 'it\'s "here"'
+    printed = check(sys.executable, "-m", "examples.quickstart.demo", "--output", folder, cwd=ROOT)
+    ours, theirs = (
+        json.loads((folder / f"{each}.json").read_text()) for each in ("scaffold", "fedavg")
+    )
+    assert (
+        len(ours) == 41 and ours[-1] >= 0.93 and np.mean(ours[-10:]) > np.mean(theirs[-10:]) + 0.05
+    )
+    assert "diverging" not in printed
+    assert set(load_file(folder / "scaffold.safetensors")) == {"weight", "bias"}
+    assert (folder / "accuracy.png").stat().st_size
+    new = [each for each in psutil.process_iter(["cmdline"]) if each.pid not in before]
+    assert not [each for each in new if sys.prefix in " ".join(each.info["cmdline"] or [])]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path, source):
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "flwr_scaffold", project / "flwr_scaffold")
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, project)
+    pip = [sys.executable, "-m", "pip"]
+    if source == "wheel":
+        check(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        git = [
+            "git",
+            "-C",
+            project,
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+        ]
+        check(*git, "init"), check(*git, "add", "."), check(*git, "commit", "-m", "Test")
+        requirement = f"git+{project.as_uri()}"
+    installed = tmp_path / "installed"
+    check(*pip, "install", "--no-deps", "--target", installed, requirement)
+    shutil.rmtree(project)
+    assert (installed / "flwr_scaffold" / "py.typed").exists()
+
+    app = shutil.copytree(ROOT / "examples" / "quickstart", tmp_path / "app")
+    for half in app.glob("quickstart/*_app.py"):  # fail if the checkout's package were used
+        guard = (
+            f"\nimport flwr_scaffold\nassert flwr_scaffold.__file__.startswith({str(installed)!r})"
+        )
+        half.write_text(half.read_text() + guard)
+    with Flower(PYTHONPATH=str(installed)) as flower:
+        if source == "git":  # as a user has it, with Flower syncing the app's dependencies
+            del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
+        flower.run(app, {"rounds": 5, "output": str(tmp_path)}, 20)
+    assert json.loads((tmp_path / "scaffold.json").read_text())[-1] > 0.8
+
+
+def test_the_message_api_trains_resumes_and_fails_aloud(tmp_path):
+    labels = np.arange(400, dtype=np.uint8) % 4
+    images = np.random.default_rng(0).integers(0, 60, (400, 28, 28), np.uint8)
+    images[np.arange(400), 7 * labels] = 255  # the bright row gives the label away
+    for split in "train", "t10k":
+        for kind, array in ("images", images), ("labels", labels):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            path = tmp_path / f"{split}-{kind}-idx{array.ndim}-ubyte.gz"
+            path.write_bytes(gzip.compress(header + array.tobytes()))
+
+    config = {"sites": 4, "sites-per-round": 3, "data": str(tmp_path), "output": str(tmp_path)}
+    with Flower() as flower:
+        app = ROOT / "examples" / "fashion"
+        flower.run(app, {**config, "rounds": 4}, 4)
+        log = flower.run(app, {**config, "rounds": 10}, 4)
+        with pytest.raises(RunFailedError, match="is from a run with guard=True"):
+            flower.run(app, {**config, "guard": False}, 4)
+    assert "Resuming after round 4" in log and "round 10: accuracy 100.0%" in log
+    counter = load_file(tmp_path / "scaffold" / "model.safetensors")["1.num_batches_tracked"]
+    assert (counter.dtype, counter.shape, counter) == (np.int64, (), 10 * 4)
+
+
+def test_a_real_deployment_gives_the_same_model_as_one_process(tmp_path):
+    random = np.random.default_rng(0)
+    for shift, hospital in enumerate(records.HOSPITALS):
+        features = records.CENTRE + records.SCALE * random.normal(shift / 4, 1, (20 + shift, 10))
+        rest = random.integers(0, 2, (len(features), 4))
+        np.savetxt(records.file_of(hospital, tmp_path), np.c_[features, rest], delimiter=",")
+    demo.deploy({"rounds": 2, "data": str(tmp_path), "output": str(tmp_path)})
+    model = list(json.loads((tmp_path / "model.json").read_text()).values())
+    np.testing.assert_allclose(model, in_process(tmp_path, 2), rtol=0, atol=1e-12)
+    history = (tmp_path / "state" / "history.jsonl").read_text().splitlines()
+    assert [(each["accepted"], each["repaired"]) for each in map(json.loads, history)] == [
+        (records.HOSPITALS, [])
+    ] * 2

@@ -1,0 +1,101 @@
+"""The examples' own apps, in this process. `test_engines.py` has them under `flwr run`."""
+
+import json
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import datasets
+import numpy as np
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from flwr.app import Context, RecordDict
+
+from examples.fashion.fashion import data
+from examples.lora.lora_app import texts
+
+from .federation import Federation, train
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def load(name, sites=None, **overrides):
+    """A federation of the example's ClientApp, and a function that runs its ServerApp on it."""
+    app = tomllib.loads((EXAMPLES / name / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    client, server = (
+        import_module(f"examples.{name}.{app['components'][each].removesuffix(':app')}").app
+        for each in ("clientapp", "serverapp")
+    )
+    config = app["config"] | overrides
+    sites = sites or config["sites"]
+    federation = Federation(client, sites, config, {"num-partitions": sites})
+    return federation, lambda: server(federation, Context(1, 1, {}, RecordDict(), config))
+
+
+def test_the_guard_keeps_the_gain_on_the_digits(caplog):
+    task = import_module("examples.quickstart.quickstart.task")
+    initial = dict(zip(["weight", "bias"], task.get_weights(task.make_model(0)), strict=True))
+    run = train(
+        "numpy-client", load("quickstart")[0], initial, 40, fraction=0.25, seed=0, guard=True
+    )
+    images, labels = (each.numpy() for each in task.load_data(0)[1].tensors)
+    guesses = (images @ run.final["weight"].T + run.final["bias"]).argmax(1)
+    assert (guesses == labels).mean() >= 0.93 and "diverging" not in caplog.text
+
+
+def test_the_audits_on_the_digits_are_near_their_bound(tmp_path, caplog):
+    load("anchors", output=str(tmp_path), steps="1,8", **{"rounds-per-setting": 3})[1]()
+    audits = json.loads((tmp_path / "audits.json").read_text())
+    ratios = [
+        each["squared_residual"] / each["noise_bound"] for each in audits if each["steps"] == 8
+    ]
+    assert len(ratios) == 30 and 0.6 < np.mean(ratios) < 1.5
+    assert max(each["mean_error"] for each in audits) < 1e-6 and "diverging" not in caplog.text
+
+
+@pytest.mark.parametrize("deal", [data.shards, lambda *given: data.dirichlet(*given, alpha=0.3)])
+def test_a_split_deals_each_image_once_and_unevenly(deal):
+    labels = np.arange(1000) % 10
+    shares = deal(labels, 10, 0)
+    assert sorted(np.concatenate(shares)) == list(range(1000))
+    assert np.mean([np.bincount(labels[share]).max() / len(share) for share in shares]) > 0.3
+
+
+def test_fashion_reads_the_hubs_layout(monkeypatch):
+    pixels = np.arange(2 * 28 * 28).reshape(2, 28, 28).astype(np.uint8)
+    features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(10))
+    split = datasets.Dataset.from_dict({"image": list(pixels), "label": [3, 9]}, features)
+    hub = {"zalando-datasets/fashion_mnist": datasets.DatasetDict(train=split, test=split)}
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, **_: hub[path])
+    images, labels = data.load.__wrapped__("", "test")
+    assert torch.equal(images, torch.tensor(pixels[:, None]) / 255) and labels.tolist() == [3, 9]
+
+
+def test_lora_moves_its_adapters_only_and_learns(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    lines = [line for training, _ in texts.load("") for line in training]
+    tokenizer.train_from_iterator(lines, tokenizers.trainers.WordLevelTrainer(special_tokens=["?"]))
+    base = tmp_path / "base"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="?").save_pretrained(
+        base
+    )
+    torch.manual_seed(0)
+    shape = {"n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
+    config = transformers.GPT2Config(vocab_size=tokenizer.get_vocab_size(), **shape)
+    transformers.GPT2LMHeadModel(config).save_pretrained(base)
+
+    federation, run = load("lora", 3, model=str(base), output=str(tmp_path / "adapter"))
+    run()
+    names = {
+        name for *_, each in federation.sent for name in each.get("names", {}).get("model", [])
+    }
+    assert len(names) == 2 and all("lora_" in name for name in names)
+    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    words = torch.tensor([tokenizer.encode(lines[0]).ids])
+    with tuned.disable_adapter():
+        before = tuned(words, labels=words).loss
+    assert tuned(words, labels=words).loss < before
