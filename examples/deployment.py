@@ -33,7 +33,7 @@ class Deployment(Flower):
         self.connect({"address": self._address, "root-certificates": str(self._certificate)})
         tls = {"ssl-ca-certfile": self._certificate, "ssl-certfile": self._certificate}
         flags = {**tls, "ssl-keyfile": key, "port": self.port}
-        link = self._spawn("superlink", ["flower-superlink", "--enable-supernode-auth"], flags)
+        link = self._daemon("superlink", ["flower-superlink", "--enable-supernode-auth"], flags)
         deadline = time.monotonic() + 120
         while link.poll() is None and time.monotonic() < deadline:
             with socket.socket() as probe:
@@ -58,16 +58,16 @@ class Deployment(Flower):
             "node-config": config,
             "port": free_port(),
         }
-        self._nodes[name] = self._spawn(name, ["flower-supernode"], flags)
+        self._nodes[name] = self._daemon(name, ["flower-supernode"], flags)
 
     def kill_supernode(self, name: str) -> None:
         node = psutil.Process(self._nodes[name].pid)
         kill([node, *node.children(recursive=True)])
 
-    def _spawn(self, name: str, command: list[str], flags: dict) -> subprocess.Popen:
+    def _daemon(self, name: str, command: list[str], flags: dict) -> subprocess.Popen:
         command += [f"--{flag}={value}" for flag, value in {**flags, "host": "127.0.0.1"}.items()]
         with (self.home / f"{name}.log").open("ab") as log:
-            return subprocess.Popen(command, env=self.environment, stdout=log, stderr=log)
+            return self.spawn(command, stdout=log, stderr=log)
 
 
 def write_node_key(private: Path, public: Path) -> None:

@@ -77,6 +77,9 @@ class Flower:
                     ours |= {process, *process.children(recursive=True)}
         return ours
 
+    def spawn(self, command: list, **streams) -> subprocess.Popen:
+        return subprocess.Popen(command, cwd=self.home, env=self.environment, **streams)
+
     def flwr(self, *arguments) -> dict:
         command = ["flwr", *map(str, arguments), self.connection, "--format", "json"]
         done = subprocess.run(command, env=self.environment, capture_output=True, text=True)
@@ -87,7 +90,7 @@ class Flower:
     def run(self, app: Path, config: dict, nodes: int | None = None, on_line=None) -> str:
         """Run an app to its end, on `nodes` simulated SuperNodes if given, and return its log."""
         (self.home / "run.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-        command = ["flwr", "run", app, self.connection, "--stream"]
+        command = ["flwr", "run", app.resolve(), self.connection, "--stream"]
         command += ["--run-config", self.home / "run.toml"] if config else []
         if nodes:
             command += [
@@ -95,7 +98,7 @@ class Flower:
                 f"num-supernodes={nodes} client-resources-num-cpus=1",
             ]
         lines, pipe = [], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, env=self.environment, encoding="utf-8", **pipe) as process:
+        with self.spawn(command, encoding="utf-8", **pipe) as process:
             try:
                 for line in process.stdout:
                     lines.append(re.sub(r"\x1b\[[0-9;]*m", "", line).rstrip())
