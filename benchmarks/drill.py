@@ -7,13 +7,15 @@ import tempfile
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from safetensors.numpy import load_file
 
 from examples.deployment import Deployment
-from examples.launch import RunFailedError, kill
+from examples.launch import RunFailedError
 from tests.federation import APIS, Federation, after, train
 
 from .app.bowl import client_app
@@ -63,7 +65,10 @@ def kills(deployment, api, pool):
     until(lambda: len(saved(folder)[1]) == 2, running)  # Flower takes a minute to miss the node
     deployment.start_supernode("south", {"site-id": "south"})
     until(lambda: not (stall / "north-4").exists(), running)
-    kill([each for each in deployment.processes() if "flwr-serverapp" in " ".join(each.cmdline())])
+    for process in deployment.processes():
+        with suppress(psutil.Error):
+            if "flwr-serverapp" in " ".join(process.cmdline()):
+                process.kill()
     assert isinstance(running.exception(600), RunFailedError), "the ServerApp was not killed"
     assert "Resuming after round 3" in deployment.run(APP, config)
 

@@ -23,7 +23,7 @@ def main():
     with Flower() as flower:
         for seed in given.seeds:
             for strategy, seconds in times.items():
-                config = {"strategy": strategy, "guard": False, "rounds": 8, "data": given.data}
+                config = {"strategy": strategy, "guard": False, "rounds": 7, "data": given.data}
                 seconds += round_times(flower.run(APP, {**config, "seed": seed}, 40))
     medians = {strategy: statistics.median(seconds) for strategy, seconds in times.items()}
     for strategy, seconds in medians.items():

@@ -18,7 +18,7 @@ def main():
     for name in "FedAvg", "SCAFFOLD", "SCAFFOLD, sites on disk":
         for sites in 100, 1000:
             with Flower() as flower:
-                config = {"size": 250_000, "sites": sites, "sites-per-round": 20, "rounds": 16}
+                config = {"size": 250_000, "sites": sites, "sites-per-round": 20, "rounds": 12}
                 config["api"] = "fedavg" if name == "FedAvg" else "message"
                 config["state-dir"] = str(flower.home / "state")
                 config["site-dir"] = str(flower.home / "sites") if "disk" in name else ""

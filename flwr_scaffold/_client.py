@@ -147,7 +147,9 @@ class ScaffoldClient(NumPyClient):
                     )
                 finally:
                     self._holder = None
-        examples = batches.count_examples(self.train_loader)
+        # Under Opacus the batches' sizes are random, and must not be given away.
+        loader: Any = self.train_loader
+        examples = len(loader.dataset) if self._is_private else batches.count_examples(loader)
         reply = local.reply()
         return (
             _wire.to_list(reply),

@@ -97,7 +97,9 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
             requests = self._run.begin(
                 server_round, _positional(parameters), self._link, self.min_available_clients
             )
-            return list(self._link.encode(requests))
+            if not (instructions := list(self._link.encode(requests))):
+                self.aggregate_fit(server_round, [], [])  # Flower will not, with nobody to ask
+            return instructions
 
     def aggregate_fit(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from os import PathLike
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
@@ -69,6 +70,7 @@ class Scaffold(StrategyBase, FedAvg):
         super().__init__(**fedavg)
         check_sampling(self, "train", "nodes")
         self._timeout: float | None = 3600
+        self._averages_metrics = not fedavg.get("train_metrics_aggr_fn")
 
     def summary(self) -> None:
         logger.info("\t├──> SCAFFOLD: %s", self._settings)
@@ -146,7 +148,10 @@ class Scaffold(StrategyBase, FedAvg):
     ) -> tuple[ArrayRecord, MetricRecord]:
         with self._run.working():
             reports = self._run.collect(self._link.decode(replies), self._link)
-            contents = [RecordDict({"metrics": MetricRecord(each)}) for _, each in reports]
+            reported = [each for _, each in reports]
+            if self._averages_metrics:
+                reported = _comparable(reported)
+            contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
             of_sites = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if reports else {}
             ours, silence = self._run.commit(of_sites)
         if of_sites:
@@ -170,3 +175,12 @@ class Scaffold(StrategyBase, FedAvg):
 
     def _arrays(self) -> ArrayRecord:
         return _wire.to_record(dict(zip(self._keys, self._run.model.values(), strict=True)))
+
+
+def _comparable(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Flower's mean counts a missing metric as 0, and raises on lists of different lengths."""
+    shapes = [{(name, np.shape(value)) for name, value in each.items()} for each in reports]
+    uneven = {name for each in shapes for name, _ in each.difference(set.intersection(*shapes))}
+    for name in sorted(uneven):
+        logger.warning("The metric %r is left out: not every site reports it alike.", name)
+    return [{name: each[name] for name in each if name not in uneven} for each in reports]

@@ -6,7 +6,7 @@ import torch
 from flwr.clientapp import ClientApp
 from numpy.testing import assert_allclose
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
 from flwr_scaffold import ScaffoldClient, read_site_state
 
@@ -113,14 +113,16 @@ def test_a_constant_gradient_is_its_own_control(init, epochs, batch_size):
         {"batch_size": 5},
         {"batch_size": 5, "drop_last": True, "shuffle": True},
         {"batch_size": 5, "sampler": SubsetRandomSampler(range(16))},
+        {"batch_size": 5, "sampler": range(16)},
+        {"batch_sampler": BatchSampler(SubsetRandomSampler(range(16)), 6, drop_last=True)},
+        {"batch_sampler": [range(10), range(10, 16)]},
     ],
-    ids=["ragged", "drop_last", "subset"],
 )
 def test_the_warm_start_is_the_exact_gradient(loading):
     class Ragged(Regression):
         def loader(self, site):
             data = super().loader(site).dataset
-            shared = data + super().loader(0).dataset if "sampler" in loading else data
+            shared = data + super().loader(0).dataset if "sampler" in "".join(loading) else data
             return DataLoader(shared, **loading)
 
     problem = Ragged(steps=2)

@@ -18,7 +18,7 @@ from examples.launch import Flower, RunFailedError
 
 from .test_hospitals import in_process
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("one at a time")]
 ROOT = Path(__file__).parents[1]
 
 
@@ -28,8 +28,8 @@ def check(*command, **options):
     return done.stdout
 
 
-def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path):
-    before = set(psutil.pids())
+def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("STARTED_BY", str(tmp_path))
     folder = tmp_path / 'it\'s "here"'
     printed = check(sys.executable, "-m", "examples.quickstart.demo", "--output", folder, cwd=ROOT)
     ours, theirs = (
@@ -41,8 +41,8 @@ def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path):
     assert "diverging" not in printed
     assert set(load_file(folder / "scaffold.safetensors")) == {"weight", "bias"}
     assert (folder / "accuracy.png").stat().st_size
-    new = [each for each in psutil.process_iter(["cmdline"]) if each.pid not in before]
-    assert not [each for each in new if sys.prefix in " ".join(each.info["cmdline"] or [])]
+    others = [each for each in psutil.process_iter(["environ"]) if each != psutil.Process()]
+    assert not [each for each in others if str(tmp_path) in (each.info["environ"] or {}).values()]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

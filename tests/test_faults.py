@@ -174,6 +174,20 @@ def test_a_broken_node_blocks_nobody_is_asked_less_and_less_and_joins_when_mende
     assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
 
 
+def test_a_round_in_which_no_site_is_present_passes(api):
+    problem = Quadratic()
+    federation = problem.federation(api)
+
+    def restart_all(_):
+        federation.deliver = lambda *_: []
+        for site in range(4):
+            federation.disconnect(site), federation.connect(site)
+
+    events = {2: restart_all, 3: lambda _: delattr(federation, "deliver")}
+    run = train(api, federation, problem.initial(), 12, after(events))
+    assert run.models[3] == run.models[2] != run.final
+
+
 def test_a_retired_site_leaves_c_for_good(api, tmp_path):
     def retire(run):
         run.strategy.retire(2)
@@ -258,7 +272,7 @@ def test_runs_that_share_a_site_folder_leave_each_other_alone(api, tmp_path):
 def test_context_state_is_not_trusted_with_too_much(api, caplog):
     class Large(Slope):
         def model(self):
-            return Point(2_000_000)
+            return Point(4_500_000)
 
         @staticmethod
         def loss(outputs, _):
@@ -266,9 +280,10 @@ def test_context_state_is_not_trusted_with_too_much(api, caplog):
 
     problem = Large(sites=2, steps=1)
     federation = problem.federation(api)
-    federation.context(1).state["the user's"] = ArrayRecord([np.zeros(5_000_000)])
+    federation.context(1).state["the user's"] = ArrayRecord([np.zeros(4_500_000)])
     train(api, federation, problem.initial(), 2)
-    assert read_site_state(federation.context(0)).round == 2
+    state = read_site_state(federation.context(0))
+    assert state.round == 2 and not state.mean_anchor
     assert list(federation.context(1).state) == ["the user's"]
     assert "Give the site a state_dir" in caplog.text and "uncorrected" not in caplog.text
 

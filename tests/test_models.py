@@ -92,6 +92,23 @@ def test_buffers_keep_their_types_and_take_no_global_step(api):
         assert (final[name].dtype, final[name].shape) == (array.dtype, array.shape)
 
 
+def test_the_warm_start_gives_batch_norm_no_batch_of_one():
+    class Dropping(Custom):
+        def loader(self, site):
+            return DataLoader(super().loader(site).dataset, 3, drop_last=True)  # 4, 8 and 12 rows
+
+    problem = Dropping(build=normalised)
+    run = train("numpy-client", problem.federation("numpy-client"), problem.initial(), 1)
+    assert [member.weight for member in run.strategy.members.values()] == [4, 8, 12]
+
+
+def test_a_buffer_that_changes_must_be_on_the_server(api):
+    problem = Custom(build=normalised)
+    parameters = {name: problem.initial()[name] for name, _ in normalised().named_parameters()}
+    with pytest.raises(ScaffoldError, match=r"'0.running_mean' changed.*every buffer"):
+        train(api, problem.federation(api), parameters, 1)
+
+
 def test_a_parameter_that_one_site_never_uses_is_still_corrected(api):
     class Branches(Slope):
         def model(self):

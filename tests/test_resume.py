@@ -43,9 +43,9 @@ class Network(Regression):
 
 
 @pytest.mark.parametrize("site_state", ["kept", "deleted", "ahead"])
-@pytest.mark.parametrize("sgd", [{}, {"momentum": 0.5}], ids=["plain", "momentum"])
-def test_five_rounds_and_five_more_are_ten_bit_for_bit(api, tmp_path, site_state, sgd):
-    problem, options = Network(sgd=sgd, steps=3), {"fraction": 0.5, "seed": 3}
+@pytest.mark.parametrize(("sgd", "guard"), [({}, False), ({"momentum": 0.5}, True)])
+def test_five_rounds_and_five_more_are_ten_bit_for_bit(api, tmp_path, site_state, sgd, guard):
+    problem, options = Network(sgd=sgd, steps=3), {"fraction": 0.5, "seed": 3, "guard": guard}
     whole = train(api, problem.federation(api), problem.initial(), 10, **options)
 
     federation = problem.federation(api)
@@ -131,7 +131,6 @@ def refused(api, folder, words, problem=None, **options):
         {"guard": True},
         {"server_learning_rate": 2.0},
         {"seed": 2},
-        {"bind_nodes": True},
         {"fraction": 0.5},
     ],
     ids=lambda change: next(iter(change)),
@@ -147,6 +146,50 @@ def test_another_model_is_refused(api, folder):
 
     refused(api, folder, r"another model: it has 'weight' as float64\[1, 3\]", Wider())
     refused(api, folder, "another model: it has 2 arrays", Quadratic())
+
+
+def test_another_frozen_base_is_refused(api, tmp_path):
+    class Rebased(Network):
+        def model(self):
+            model = super().model()
+            model[0].bias += 1
+            return model
+
+    train(api, Network().federation(api), Network().initial(), 1, state_dir=tmp_path, seed=1)
+    refused(api, tmp_path, "its frozen '0.bias' has other values", Rebased())
+
+
+def test_binding_can_be_turned_on_later_but_never_off(api, folder):
+    problem, options = Regression(), {"state_dir": folder, "seed": 1, "bind_nodes": True}
+    with pytest.raises(ScaffoldError, match="The site is bound to node"):
+        train(api, problem.federation(api), problem.initial(), 3, **options)
+    federation, options["state_dir"] = problem.federation(api), folder / "bound"
+    train(api, federation, problem.initial(), 1, **options | {"bind_nodes": False})
+    train(api, federation, problem.initial(), 2, **options)
+    refused(api, folder / "bound", "from a run with bind_nodes=True")
+
+
+def test_a_run_whose_controls_have_shrunk_to_nothing_resumes(api, tmp_path):
+    problem = Quadratic(centres=(2, 2, 2, 2), examples=[3, 5, 7, 11])
+    train(api, problem.federation(api), problem.initial(), 25, state_dir=tmp_path)
+    run = train(api, problem.federation(api), problem.initial(), 26, state_dir=tmp_path)
+    assert run.final["x"] == pytest.approx(2)
+
+
+def test_a_resume_that_nobody_answers_fails_and_spends_no_round(api, folder):
+    problem = Regression()
+    federation = problem.federation(api)
+    federation.lose(lambda *_: True)
+    with pytest.raises(ScaffoldError, match="No site gave a usable reply"):
+        train(api, federation, problem.initial(), 9, state_dir=folder, seed=1)
+    assert (
+        min(
+            train(
+                api, problem.federation(api), problem.initial(), 3, state_dir=folder, seed=1
+            ).models
+        )
+        == 2
+    )
 
 
 def test_a_newer_format_is_refused(api, folder):

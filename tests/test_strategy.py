@@ -12,6 +12,7 @@ from flwr.serverapp.strategy import Strategy
 from numpy.testing import assert_allclose
 
 from flwr_scaffold import ScaffoldClient
+from flwr_scaffold.clientapp import correct_drift
 from flwr_scaffold.serverapp import Scaffold
 
 from .federation import Federation, after, header, site_of, train
@@ -192,3 +193,21 @@ def test_a_server_runs_without_importing_torch(pytestconfig):
     command = [sys.executable, "-c", SERVER_ALONE]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.stdout.split() == ["[-2.]", "[-2.]", "False"], done.stderr
+
+
+def test_training_metrics_are_averaged_where_all_sites_report_them_alike(caplog):
+    problem, app = Slope(), ClientApp()
+
+    @app.train()
+    def handle(message, context):
+        site, model = site_of(context), problem.model()
+        optimizer = problem.optimizer(model)
+        with correct_drift(message, context, model, optimizer) as local:
+            if not local.enrolling:
+                problem.loop(model, optimizer, problem.loader(site))
+        uneven = {"by class": [0.5] * (site + 1)} | ({"rare": 1.0} if site else {})
+        return local.reply(site + 1, {"site": np.float32(site), **uneven})
+
+    metrics = train("message", Federation(app, 3), problem.initial(), 1, init="zeros").metrics[1]
+    assert metrics["site"] == pytest.approx((0 * 1 + 1 * 2 + 2 * 3) / 6)
+    assert not {"by class", "rare"} & set(metrics) and "'rare' is left out" in caplog.text

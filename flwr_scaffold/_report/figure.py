@@ -57,7 +57,7 @@ def _curves(axes: Axes, runs: list[Run], kind: str, metric: str, title: str) -> 
         axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
     elif min(values) > 0 and max(values) > 30 * min(values):
         axes.set_yscale("log")
-        axes.yaxis.set_major_formatter("{x:.0e}")
+        axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params("y", which="minor", labelleft=False)
     axes.set(title=title, xlabel="Round")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 from pydantic import BaseModel
 
 from .. import _storage
@@ -30,13 +31,14 @@ class Progress(BaseModel):
 class _Facts(BaseModel):
     progress: Progress
     members: dict[str, Member]
+    scale: float
 
 
 def load(folder: Path, ledger: Ledger) -> tuple[Progress, Arrays]:
     """Fill the ledger from the folder's checkpoint, and return the progress and the model."""
     groups, text = _storage.read(folder / CHECKPOINT)
     facts = _Facts.model_validate_json(text)
-    ledger.members, ledger.total = facts.members, groups["total"]
+    ledger.members, ledger.scale, ledger.total = facts.members, facts.scale, groups["total"]
     layout, model = facts.progress.layout, groups["model"]
     assert layout
     if "frozen" in layout.roles.values():
@@ -82,13 +84,15 @@ class StateFolder:
         if not (self.path / CHECKPOINT).exists():
             return fresh, initial
         progress, model = load(self.path, ledger)
+        progress.settings["bind_nodes"] |= fresh.settings["bind_nodes"]  # on later, but never off
         for name, value in fresh.settings.items():
             if progress.settings[name] != value:
                 raise self._refusal(
                     f"is from a run with {name}={progress.settings[name]!r}, not {value!r}",
                     "Use that setting",
                 )
-        if difference := _difference(model, initial):
+        assert progress.layout
+        if difference := _difference(model, initial, progress.layout):
             raise self._refusal(f"is from another model: {difference}", "Use that model")
         ledger.check()
         return progress, model
@@ -101,7 +105,9 @@ class StateFolder:
             frozen = layout.select(model, "frozen")
             _storage.write(self.path / FROZEN, {"model": frozen}, durable=True)
         groups = {"model": layout.select(model, "trained", "buffer"), "total": ledger.total}
-        facts = _Facts(progress=progress, members=ledger.members).model_dump_json()
+        facts = _Facts(
+            progress=progress, members=ledger.members, scale=ledger.scale
+        ).model_dump_json()
         _storage.write(self.path / CHECKPOINT, groups, facts, durable=True)
 
     def _stamp(self) -> tuple[int, ...]:
@@ -112,7 +118,7 @@ class StateFolder:
         return ScaffoldError(f"state_dir {self.path} {cause}. {remedy}, or name another folder.")
 
 
-def _difference(stored: Arrays, given: Arrays) -> str | None:
+def _difference(stored: Arrays, given: Arrays, layout: Layout) -> str | None:
     if len(stored) != len(given):
         return f"it has {len(stored)} arrays, and this one has {len(given)}"
     named = not is_positional(list(given))
@@ -122,4 +128,6 @@ def _difference(stored: Arrays, given: Arrays) -> str | None:
                 f"it has {name!r} as {old.dtype}{list(old.shape)} "
                 f"where this one has {new_name!r} as {new.dtype}{list(new.shape)}"
             )
+        if layout.roles[name] == "frozen" and not np.array_equal(old, new):
+            return f"its frozen {name!r} has other values (if they are random, seed them)"
     return None

@@ -34,6 +34,7 @@ class Coordinator:
         self._fingerprints: dict[str, str] | None = None
         self._round: TrainingRound | None = None
         self._leaving: list[str] = []
+        self._first_round = 1
 
         fixed = settings.model_dump(exclude={"state_dir", "retire_after"})
         fixed |= {"fraction of sites per round": fraction, "fewest sites per round": minimum}
@@ -52,6 +53,7 @@ class Coordinator:
             history.rewind(self._folder.path, self.progress.round)
             self.ledger.prune()
         if self.progress.round:
+            self._first_round += self.progress.round
             logger.info("Resuming after round %d from %s", self.progress.round, self._folder.path)
 
     @contextmanager
@@ -96,7 +98,12 @@ class Coordinator:
             self._roster,
             tally,
         )
-        return self._round.ask(self._roster.sample(*self._cohort, self._draw("train")))
+        cohort = self._roster.sample(*self._cohort, self._draw("train"))
+        if len(cohort) < self._cohort[1]:
+            logger.warning(
+                "Only %d sites can train, not the %d asked for.", len(cohort), self._cohort[1]
+            )
+        return self._round.ask(cohort)
 
     def collect(self, answers: Answers, link: Link) -> list[tuple[Any, dict[str, Any]]]:
         """Fold the replies. Return the example count and metrics of each accepted one."""
@@ -104,9 +111,9 @@ class Coordinator:
         assert training
         training.receive(answers)
         # A strategy is not told which round is the last. To be sure that no run ends with its
-        # initial model, the first round is offered to every site before it may stay empty.
+        # initial model, its first round is offered to every site, and may not stay empty.
         attempts = 1
-        while training.number == 1 and not training.tally.accepted:
+        while training.number == self._first_round and not training.tally.accepted:
             if attempts == _ATTEMPTS:
                 raise ScaffoldError(f"No site gave a usable reply.{training.tally.explain()}")
             training.receive(link.exchange(training.ask(self._roster.present())))

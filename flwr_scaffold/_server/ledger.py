@@ -37,6 +37,7 @@ class Ledger:
     def __init__(self, folder: Path, *, durable: bool) -> None:
         self.members: dict[str, Member] = {}
         self.total: Arrays = {}  # Σ w_i c_i
+        self.scale = 0.0  # the largest w_i‖c_i‖ ever summed, whose rounding the total still holds
         self._folder = folder
         self._durable = durable
         self._files = {path.name for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)}
@@ -80,6 +81,7 @@ class Ledger:
         else:
             _add(self.total, member.weight, control.items())
         self.members[site] = member
+        self.scale = max(self.scale, member.weight * math.sqrt(member.squared_norm))
 
     def amend(self, site: str, **changes: int) -> None:
         """Change facts about a member that c does not depend on."""
@@ -101,13 +103,11 @@ class Ledger:
         self._files &= used
 
     def check(self) -> float:
-        """Sum the controls afresh. Return c's distance from their mean, relative to their size."""
+        """Sum the controls afresh. Return c's distance from their mean, relative to `scale`."""
         difference = {name: np.array(-total) for name, total in self.total.items()}
-        scale = 0.0
         for member in self.members.values():
             _add(difference, member.weight, self.read(member.version).items())
-            scale += member.weight * math.sqrt(member.squared_norm)
-        error = math.sqrt(squared_norm(difference.values())) / (scale or 1.0)
+        error = math.sqrt(squared_norm(difference.values())) / (self.scale or 1.0)
         if not error <= _TOLERANCE:
             raise ScaffoldError(
                 f"The global control is not the mean of the controls in {self._folder}: the "

@@ -112,12 +112,14 @@ class TrainingRound:
         base = self._global_control.items() if lost else self.ledger.stream(old.version)
         control = next_control(base, reply.delta)
         check_version(reply, digest(control))
+        if not math.isfinite(size := squared_norm(control.values())):
+            raise NotFiniteError("Its control overflows. Lower its learning rate.")
 
         # Nothing has changed so far, and nothing is rejected from here on.
         member = Member(
             weight=weight,
             version=reply.version,
-            squared_norm=squared_norm(control.values()),
+            squared_norm=size,
             last_heard=self.number,
             node=seat.node,
         )

@@ -40,7 +40,10 @@ class SiteState:
     def lag(self, model: Mapping[str, Tensor]) -> float:
         """(1/K) Σ‖α_k − x‖²: how far from the model x the control's gradients were taken."""
         if not self.mean_anchor:
-            raise ScaffoldError('The site keeps no anchors. Train with anchors="summary".')
+            raise ScaffoldError(
+                'The site keeps no anchors. Train with anchors="summary", and give a large model '
+                "a state_dir."
+            )
         return control_lag(self.mean_anchor, self.spread, model)
 
     def anchors_and_draws(self) -> Iterator[tuple[Arrays, Arrays]]:
@@ -130,10 +133,12 @@ class SiteStore:
             return
         self._records.pop(_KEY, None)
         self._records.pop(_KEY + ".arrays", None)
-        arrays = _storage.flatten(groups)
-        size = sum(array.nbytes for array in arrays.values())
-        size += sum(record.count_bytes() for record in self._records.values())
-        if size > _CONTEXT_LIMIT:
+        in_use = sum(record.count_bytes() for record in self._records.values())
+        for kept in groups, {"control": groups["control"]}:  # the anchors give way first
+            arrays = _storage.flatten(kept)
+            if (size := in_use + sum(each.nbytes for each in arrays.values())) <= _CONTEXT_LIMIT:
+                break
+        else:
             raise ScaffoldError(
                 f"{size / 1e6:.0f} MB is more than Context.state can be trusted with. "
                 "Give the site a state_dir."

@@ -67,7 +67,7 @@ class Turn:
         return {name: np.asarray(mean[name] - own) for name, own in self.control.items()}
 
     def enrol(self, outcome: Outcome, needs_frozen: bool) -> Reply:
-        delta = outcome.mean_gradient if self.instruction.warm_start else {}
+        delta = outcome.mean_gradient  # none with init="zeros"
         control = delta or zero_control(self._start)
         kept = False
         # A site that has state is a member whose node is new. It keeps control and anchors (L4).

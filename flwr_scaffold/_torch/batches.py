@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
 
 from .._errors import ScaffoldError
 
@@ -31,22 +31,26 @@ def for_round(loader: Loader, epochs: int, steps: int | None) -> Iterator[Any]:
 
 def every_example_once(loader: Loader) -> Loader:
     """The loader without its shuffling, replacement or drop_last, where those can be undone."""
-    if isinstance(loader, DataLoader) and (indices := _indices(loader)) is not None:
-        return DataLoader(
-            loader.dataset,
-            loader.batch_size,
-            sampler=indices,
-            collate_fn=loader.collate_fn,
-            num_workers=loader.num_workers,
-            generator=torch.Generator(),  # a DataLoader draws a seed even when it does not shuffle
-        )
-    return loader
+    if not isinstance(loader, DataLoader) or (indices := _indices(loader)) is None:
+        return loader
+    size = cast(BatchSampler, loader.batch_sampler).batch_size
+    batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+    if len(batches) > 1 and len(batches[-1]) == 1 < size:  # BatchNorm refuses a batch of one
+        batches[-2:] = [batches[-2] + batches[-1]]
+    return DataLoader(
+        loader.dataset,
+        batch_sampler=batches,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        generator=torch.Generator(),  # a DataLoader draws a seed even when it does not shuffle
+    )
 
 
 def count_examples(loader: Loader) -> int:
-    if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, Sized):
-        return sum(map(size_of, loader))
-    return len(_indices(loader) or loader.dataset)
+    """The sampler's examples, which may be few of a dataset that sites share."""
+    if isinstance(loader, DataLoader) and (indices := _indices(loader)) is not None:
+        return len(indices)
+    return sum(map(size_of, loader))
 
 
 def size_of(batch: Any) -> int:
@@ -58,12 +62,12 @@ def size_of(batch: Any) -> int:
     return len(batch) if batch.ndim else 1
 
 
-def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:
-    sampler = loader.sampler
-    if loader.batch_size is None:
+def _indices(loader: DataLoader[Any]) -> list[int] | None:
+    if type(loader.batch_sampler) is not BatchSampler:
         return None
-    if isinstance(sampler, RandomSampler | SequentialSampler):
-        return range(len(sampler.data_source))
+    sampler = loader.batch_sampler.sampler
+    if isinstance(sampler, RandomSampler):
+        return list(range(len(sampler.data_source)))
     if isinstance(sampler, SubsetRandomSampler):
         return [int(index) for index in sampler.indices]
-    return None
+    return list(sampler) if isinstance(sampler, Sized) else None

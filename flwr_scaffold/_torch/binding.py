@@ -58,11 +58,11 @@ class Binding:
         self.trained = self._with_role("trained")
         self.frozen = self._with_role("frozen")
         # Nothing of these is sent, so a change to them would be lost without a word.
-        self._watched = self.frozen | {
-            name: each
+        self._watched = [*self.frozen] + [
+            name
             for name, each in own.items()
-            if each.requires_grad and each not in known and isinstance(each, nn.Parameter)
-        }
+            if each not in known and (each.requires_grad or not isinstance(each, nn.Parameter))
+        ]
 
     def load(self) -> None:
         for name, array in self.arrays.items():
@@ -71,7 +71,8 @@ class Binding:
             parameter.grad = None
 
     def fingerprints(self) -> dict[str, str]:
-        return {name: fingerprint(to_array(each)) for name, each in self._watched.items()}
+        live = self._live()
+        return {name: fingerprint(to_array(live[_bare(name)])) for name in self._watched}
 
     def as_loaded(self, name: str) -> Tensor:
         """The server's array after the rounding that a 16-bit model gives it."""
@@ -81,13 +82,17 @@ class Binding:
         return to_array(assign(torch.empty_like(tensor, device="cpu"), array))
 
     def changed_buffers(self) -> Arrays:
-        live = named_tensors(self._model)  # moving a model to a device replaces its buffers
+        live = self._live()
         now = {name: to_array(live[_bare(name)]) for name in self._with_role("buffer")}
         return {
             name: buffer.astype(self.arrays[name].dtype)
             for name, buffer in now.items()
             if not np.array_equal(buffer, self.as_loaded(name), equal_nan=True)
         }
+
+    def _live(self) -> Parameters:
+        """Looked up afresh, because moving a model to a device replaces its buffers."""
+        return named_tensors(self._model)
 
     def _with_role(self, role: str) -> Parameters:
         return {

@@ -84,7 +84,7 @@ class Corrector(GradientMean):
     ) -> None:
         super().__init__(parameters)
         self._host_correction, self._host_control = correction, guarded_control or {}
-        self._control_norm = squared_norm(self._host_control.values())
+        self._control_norm = squared_norm(each for _, each in sorted(self._host_control.items()))
         self._anchors, self._trace = anchors, trace
         self._gates: float | torch.Tensor = 0.0
         self._corrected: dict[int, bool] = {}

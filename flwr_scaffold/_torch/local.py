@@ -69,7 +69,8 @@ class LocalRound:
         holder = self.holder = Holder(self._binding.trained)
         with untouched(self._model, self._binding.trained), intercept(self._optimizer, holder):
             yield
-        self._outcome = Outcome(self._steps or round(holder.count), holder.result())
+        gradient = holder.result() if self._instruction.warm_start else {}
+        self._outcome = Outcome(self._steps or round(holder.count) or 1, gradient)
 
     @contextmanager
     def _corrected(self) -> Iterator[None]:
@@ -130,6 +131,6 @@ class LocalRound:
         for name, now in self._binding.fingerprints().items():
             if now != self._fingerprints[name]:
                 raise ScaffoldError(
-                    f"{name!r} changed, though the optimiser does not train it, and the change "
-                    "would be lost. Train all parameters with one optimiser, or make it a buffer."
+                    f"{name!r} changed, and the change would be lost. Train all parameters with "
+                    "this one optimiser, and give the server every buffer that changes."
                 )
