@@ -74,6 +74,7 @@ HEADER = ",".join(records.COLUMNS) + "\n"
         "\ufeff" + (HEADER.upper() + ROWS).replace(",", ";"),
         "\n" + ROWS.replace("\n", "\n,,,\n\n"),
         ROWS.replace("?", ""),
+        ROWS.replace("\n", ",\n"),
     ],
 )
 def test_a_file_saved_another_way_reads_the_same(tmp_path, text):
@@ -91,6 +92,7 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, text):
         (ROWS.replace(",", ";").replace(".", ",").encode(), "line 1: '1,5' is not a number"),
         ((HEADER.replace("age,sex", "sex,age") + ROWS).encode(), "header, if there is one"),
         ((ROWS + "1,2,3\n").encode(), "line 4: 3 columns"),
+        (ROWS.replace("120", "inf").encode(), "line 1: 'inf' is not a number"),
         (b"", "no complete record"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import csv
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,8 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     delimiter, records = max(";\t,", key=text.count), []
     for number, row in enumerate(csv.reader(text.splitlines(), delimiter=delimiter), 1):
         cells = [cell.strip() for cell in row]
+        if not any(cells[len(COLUMNS) :]):  # separators that a spreadsheet left at the end
+            del cells[len(COLUMNS) :]
         if not any(cells) or [cell.lower() for cell in cells] == COLUMNS:
             continue
         if len(cells) != len(COLUMNS):
@@ -44,10 +47,10 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _number(cell: str, place: str) -> float:
-    try:
-        return math.nan if cell in ("?", "") else float(cell)
-    except ValueError:
-        raise ValueError(
-            f"{place}: {cell!r} is not a number. Write decimals with a point and a missing value "
-            f"as ?. A header, if there is one, must be {','.join(COLUMNS)}."
-        ) from None
+    with suppress(ValueError):
+        if not math.isinf(value := math.nan if cell in ("?", "") else float(cell)):
+            return value
+    raise ValueError(
+        f"{place}: {cell!r} is not a number. Write decimals with a point and a missing value "
+        f"as ?. A header, if there is one, must be {','.join(COLUMNS)}."
+    )
