@@ -33,7 +33,7 @@ def distance(model):
 @needs_data
 @pytest.mark.parametrize("guard", [False, True])
 def test_scaffold_reaches_the_pooled_fit(guard):
-    assert distance(in_process(HEART, 60, guard=guard)) < 1e-3
+    assert distance(in_process(HEART, 25, guard=guard)) < 1e-3
 
 
 @needs_data
