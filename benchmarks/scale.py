@@ -15,7 +15,7 @@ def main():
     print(
         f"{'':26}{'sites':>6}{'s/round':>9}{'strategy MB':>13}{'process MB':>12}{'ledger MB':>11}"
     )
-    for name in "FedAvg", "SCAFFOLD", "SCAFFOLD, sites on disk":
+    for name in "SCAFFOLD", "FedAvg", "SCAFFOLD, sites on disk":
         for sites in 100, 1000:
             with Flower() as flower:
                 config = {"size": 250_000, "sites": sites, "sites-per-round": 20, "rounds": 12}
