@@ -21,7 +21,7 @@ from torch import nn
 
 from flwr_scaffold.serverapp import Scaffold
 from tests.fedavg import fedavg_app
-from tests.federation import Federation
+from tests.federation import Federation, site_of
 from tests.problems import Slope
 
 
@@ -47,7 +47,7 @@ class Large(Slope):
     loss = staticmethod(lambda outputs, _: outputs)
 
 
-def aggregation(scratch, rounds=4):
+def aggregation(scratch, rounds=3):
     problem, arrays = Large(sites=10), ArrayRecord(Shapes().state_dict())
     ours = {"anchors": "off", "state_dir": scratch / "sites"}
     runs = {
@@ -59,7 +59,9 @@ def aggregation(scratch, rounds=4):
     for number in range(1, rounds + 1):
         for name, (strategy, grid) in runs.items():
             messages = strategy.configure_train(number, models[name], ConfigRecord(), grid)
-            replies = grid.send_and_receive(messages)
+            replies = [
+                grid.app(each, grid.contexts[each.metadata.dst_node_id]) for each in messages
+            ]
             start = time.perf_counter()
             models[name], _ = strategy.aggregate_train(number, replies)
             times[name].append(time.perf_counter() - start)
@@ -93,12 +95,16 @@ class Remote(Federation):
 
     def pull_messages(self, message_ids):
         with self.elsewhere():
-            for each in message_ids:
-                self._inbox[each] = message_from_proto(
-                    Proto.FromString((self.folder / each).read_bytes())
-                )
-                (self.folder / each).unlink()
-            return super().pull_messages(message_ids)
+            return [reply for each in message_ids for reply in self._answer(self.folder / each)]
+
+    def _answer(self, path):
+        message = message_from_proto(Proto.FromString(path.read_bytes()))
+        path.unlink()
+        context = self.contexts[message.metadata.dst_node_id]
+        return self.deliver(site_of(context), message, context)
+
+    def handle(self, message, context):
+        return self.app(message, context)
 
 
 def memory(scratch, sites, sgd):
@@ -119,5 +125,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         aggregation(Path(folder))
-        for case in (2, {}), (6, {}), (2, {"momentum": 0.9}):
+        for case in (2, {}), (4, {}), (2, {"momentum": 0.9}):
             memory(Path(folder), *case)

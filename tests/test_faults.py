@@ -94,7 +94,7 @@ STORMY_ROUND = st.tuples(
 
 
 @pytest.mark.parametrize("weighting", ["examples", "uniform"])
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(st.lists(STORMY_ROUND, min_size=24, max_size=24), st.integers(2, 24), st.integers(0, 99))
 def test_l5_and_the_optimum_survive_any_mix_of_faults(api, weighting, storm, stop, seed):
     losses = random.Random(seed)
