@@ -249,10 +249,12 @@ def test_a_stop_at_any_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, d
     for moment in itertools.count():
         folder, calls = tmp_path / str(moment), itertools.count()
 
-        def failing(function, moment=moment, calls=calls):
+        def failing(function, folder=folder, moment=moment, calls=calls):
             def call(*arguments, **keywords):
                 result = function(*arguments, **keywords)
-                if next(calls) != moment:
+                # The garbage collector deletes other runs' temporary folders at any time.
+                foreign = function.__name__ == "unlink" and folder not in Path(arguments[0]).parents
+                if foreign or next(calls) != moment:
                     return result
                 if function.__name__ == "save_file":
                     os.truncate(arguments[1], 20)
