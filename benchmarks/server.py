@@ -47,9 +47,9 @@ class Large(Slope):
     loss = staticmethod(lambda outputs, _: outputs)
 
 
-def aggregation(scratch, rounds=3):
+def aggregation(scratch, rounds=5):
     problem, arrays = Large(sites=10), ArrayRecord(Shapes().state_dict())
-    ours = {"anchors": "off", "state_dir": scratch / "sites"}
+    ours = {"anchors": "off"}  # so that the sites' state fits Context.state, and spares the disk
     runs = {
         "FedAvg": (FedAvg(), Federation(fedavg_app(problem), 10)),
         "default": (Scaffold(), problem.federation("message", **ours)),

@@ -16,9 +16,19 @@ Tensor = NDArray[Any]
 Arrays = dict[str, Tensor]
 
 
+def control_dtype(array: Tensor) -> np.dtype[Any]:
+    """The array's own, but at least float32."""
+    return np.promote_types(array.dtype, np.float32)
+
+
 def widen(array: Tensor) -> Tensor:
-    """The array in at least float32, the least precision of a control."""
-    return array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+    return array.astype(control_dtype(array), copy=False)
+
+
+def blocks(array: Tensor) -> list[Tensor]:
+    """Flat pieces whose temporaries stay in the cache. They are views of a contiguous array."""
+    flat, size = array.reshape(-1), 1 << 17
+    return [flat[start : start + size] for start in range(0, flat.size, size)]
 
 
 def squared_norm(arrays: Iterable[Tensor]) -> float:
@@ -26,12 +36,12 @@ def squared_norm(arrays: Iterable[Tensor]) -> float:
 
 
 def zero_control(parameters: Arrays) -> Arrays:
-    return {name: np.zeros_like(widen(array)) for name, array in parameters.items()}
+    return {name: np.zeros(each.shape, control_dtype(each)) for name, each in parameters.items()}
 
 
-def next_control(control: Iterable[tuple[str, Tensor]], delta: Arrays) -> Arrays:
+def next_control(control: Arrays, delta: Arrays) -> Arrays:
     """c_i + Δc_i. Site and server both compute it here, so their copies agree bit for bit."""
-    return {name: np.asarray(array + delta[name]) for name, array in control}
+    return {name: np.asarray(array + delta[name]) for name, array in control.items()}
 
 
 def sgd_move(
@@ -56,33 +66,36 @@ def control_lag(mean_anchor: Arrays, spread: float, model: Mapping[str, Tensor])
 class Average:
     """The cohort's weighted mean, taken one reply at a time."""
 
-    def __init__(self) -> None:
-        self.weight = 0.0
+    def __init__(self, model: Arrays) -> None:
+        self._model, self._weight = model, 0.0
         self._moves: Arrays = {}
         self._buffers: dict[str, tuple[Tensor, float]] = {}
 
-    def add(self, weight: float, moves: Iterable[tuple[str, Tensor]], buffers: Arrays) -> None:
-        self.weight += weight
-        for name, move in moves:
-            if name in self._moves:
-                self._moves[name] += weight * move
-            else:
-                self._moves[name] = np.asarray(weight * move)
+    def add(self, weight: float, moves: Mapping[str, Iterable[Tensor]], buffers: Arrays) -> float:
+        """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖²."""
+        self._weight += weight
+        self._moves = self._moves or zero_control({name: self._model[name] for name in moves})
+        drift = 0.0
+        for name, pieces in moves.items():
+            for total, move in zip(blocks(self._moves[name]), pieces, strict=True):
+                drift += squared_norm([move])
+                total += weight * move
         for name, buffer in buffers.items():
             total, share = self._buffers.get(name, (np.zeros(()), 0.0))
             self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight
+        return drift
 
-    def apply(self, model: Arrays, step: float) -> Arrays:
+    def apply(self, step: float) -> Arrays:
         """The next model. Buffers take no global step, which could make a variance negative."""
-        changed = {}
+        model, weight, changed = self._model, self._weight, {}
         for name, move in self._moves.items():
-            move *= step / self.weight
+            move *= step / weight
             move += model[name]
             changed[name] = move
         for name, (total, share) in self._buffers.items():
-            if share < self.weight:  # the other sites left this buffer as it was
-                total = total + (self.weight - share) * model[name].astype(np.float64)
-            mean = total / self.weight
+            if share < weight:  # the other sites left this buffer as it was
+                total = total + (weight - share) * model[name].astype(np.float64)
+            mean = total / weight
             changed[name] = np.asarray(mean if model[name].dtype.kind == "f" else np.rint(mean))
         return {
             name: changed.get(name, array).astype(array.dtype, copy=False)

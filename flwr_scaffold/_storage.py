@@ -1,6 +1,7 @@
 """Atomic, versioned, checksummed files of named arrays, and the digest that names an array set."""
 
 import json
+import mmap
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -92,11 +93,18 @@ def read(path: Path) -> tuple[dict[str, Arrays], str]:
     return unflatten(arrays), metadata["facts"]
 
 
-def stream(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The arrays of a one-group file, one in memory at a time. The caller checks the contents."""
-    with _open(path) as file:
-        for key in file.offset_keys():
-            yield key.split("/", 1)[1], file.get_tensor(key)
+def view(path: Path) -> dict[str, Arrays]:
+    """A file of controls, mapped into memory where `read` would copy. The caller checks it."""
+    with _open(path), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, data = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    del header["__metadata__"]
+    dtypes = {"F32": "<f4", "F64": "<f8"}
+    arrays: Arrays = {
+        key: np.ndarray(each["shape"], dtypes[each["dtype"]], data, start + each["data_offsets"][0])
+        for key, each in header.items()
+    }
+    return unflatten(arrays)
 
 
 @contextmanager

@@ -134,7 +134,7 @@ def test_the_control_and_the_members_are_read_only(api):
     assert_allclose(strategy.control["x"], [2, -4])
     with pytest.raises(TypeError):
         del strategy.members["0"]
-    with pytest.raises(ValueError, match="frozen"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         strategy.members["0"].weight = 2
 
 

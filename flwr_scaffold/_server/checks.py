@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from .._maths import Arrays, squared_norm, zero_control
+from .._maths import Arrays, control_dtype, squared_norm, zero_control
 from .._protocol import Layout, Reply, is_positional
+from .._storage import digest
 
 _REWRITTEN = "Remove any mod or wrapper that changes replies."
 
@@ -16,6 +17,12 @@ class RejectedError(Exception):
 
 class NotFiniteError(RejectedError):
     """The reply holds a NaN or an infinity."""
+
+    def __init__(self, what: str, name: str) -> None:
+        super().__init__(
+            f"Its {what} for {name!r} holds NaN or overflows. "
+            "Check the site's data, and lower its learning rate."
+        )
 
 
 def weight_of(reply: Reply, weighting: str) -> float:
@@ -43,13 +50,29 @@ def check_update(reply: Reply, trained: Arrays, buffers: Arrays) -> None:
     _check_arrays("update", reply.moves, explicit)
     changed = {name: array for name, array in buffers.items() if name in reply.buffers}
     _check_arrays("buffer", reply.buffers, changed, widened=False)
+    _finite_norm("update", reply.moves)
+    for name, buffer in reply.buffers.items():
+        if not np.isfinite(buffer).all():
+            raise NotFiniteError("buffer", name)
     if reply.seal != reply.compute_seal():
         raise RejectedError(f"Its arrays were changed after training. {_REWRITTEN}")
 
 
-def check_version(reply: Reply, version: str) -> None:
-    if reply.version != version:
+def check_control(reply: Reply, control: Arrays) -> float:
+    """Check the control that the reply leads to, and return its squared norm."""
+    size = _finite_norm("control", control)
+    if reply.version != digest(control):
         raise RejectedError(f"Its control is not the one that the site stored. {_REWRITTEN}")
+    return size
+
+
+def _finite_norm(what: str, arrays: Arrays) -> float:
+    """A finite squared norm also rules out values so large that the sums would overflow."""
+    total = 0.0
+    for name, array in sorted(arrays.items()):
+        if not math.isfinite(total := total + squared_norm([array])):
+            raise NotFiniteError(what, name)
+    return total
 
 
 def _fits(layout: Layout, names: list[str]) -> bool:
@@ -69,15 +92,9 @@ def _check_arrays(what: str, arrays: Arrays, like: Arrays, *, widened: bool = Tr
     for name, expected in like.items():
         if (array := arrays.get(name)) is None:
             raise RejectedError(f"It lacks the {what} for {name!r}. {remedy}")
-        dtype = np.promote_types(expected.dtype, np.float32) if widened else expected.dtype
+        dtype = control_dtype(expected) if widened else expected.dtype
         if (array.shape, array.dtype) != (expected.shape, dtype):
             raise RejectedError(
                 f"Its {what} for {name!r} is {array.dtype}{list(array.shape)}, "
                 f"not {dtype}{list(expected.shape)}. {remedy}"
-            )
-        # A finite norm also rules out values so large that the sums would overflow.
-        if not (math.isfinite(squared_norm([array])) if widened else np.isfinite(array).all()):
-            raise NotFiniteError(
-                f"Its {what} for {name!r} holds NaN or overflows. "
-                "Check the site's data, and lower its learning rate."
             )

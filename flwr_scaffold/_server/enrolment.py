@@ -4,11 +4,10 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 
-from .._maths import Arrays, squared_norm
+from .._maths import Arrays
 from .._protocol import Instruction, Layout, Reply
-from .._storage import digest
 from .checkpoint import Progress
-from .checks import RejectedError, check_enrolment, check_version, weight_of
+from .checks import RejectedError, check_control, check_enrolment, weight_of
 from .exchange import Link, Tally, logger
 from .ledger import Ledger, Member
 from .roster import Roster, Seat
@@ -67,13 +66,13 @@ class Enrolment:
     def _read(self, node: int, reply: Reply, instruction: Instruction) -> _Applicant:
         weight = weight_of(reply, self.settings.weighting)
         control = check_enrolment(reply, instruction.model, instruction.warm_start)
-        check_version(reply, digest(control))
+        size = check_control(reply, control)
         if reply.site not in self.ledger.members:
             self.ledger.store(reply.version, control)
         member = Member(
             weight=weight,
             version=reply.version,
-            squared_norm=squared_norm(control.values()),
+            squared_norm=size,
             last_heard=self.progress.round,
             node=node,
         )

@@ -2,21 +2,26 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from .. import _storage
 from .._errors import ScaffoldError
-from .._maths import Arrays, Tensor, squared_norm
+from .._maths import Arrays, Tensor, blocks, control_dtype, squared_norm
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(safetensors|partial)")
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
 
 
-class Member(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Member:
     """A site that has enrolled."""
 
     weight: float
@@ -51,6 +56,14 @@ class Ledger:
         weight = self.weight or 1.0
         return ((name, np.asarray(total / weight)) for name, total in self.total.items())
 
+    def snapshot(self, parameters: Arrays) -> Arrays:
+        """c as the sites get it, kept on disk until `prune` while the total moves on."""
+        mean = {name: each.astype(control_dtype(parameters[name])) for name, each in self.mean()}
+        path = self._path(uuid.uuid4().hex)
+        _storage.write(path, {"control": mean})
+        self._files.add(path.name)
+        return _storage.view(path)["control"]
+
     def norm_and_spread(self) -> tuple[float, float]:
         """‖c‖, and the root mean square of ‖c_i − c‖."""
         weight = self.weight or 1.0
@@ -61,8 +74,9 @@ class Ledger:
     def read(self, version: str) -> Arrays:
         return _storage.read(self._path(version))[0]["control"]
 
-    def stream(self, version: str) -> Iterator[tuple[str, Tensor]]:
-        return _storage.stream(self._path(version))
+    def view(self, version: str) -> Arrays:
+        """Like `read`, but with neither a copy nor a check."""
+        return _storage.view(self._path(version))["control"]
 
     def store(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once a member is entered with its version."""
@@ -74,22 +88,24 @@ class Ledger:
     def enter(self, site: str, member: Member, control: Arrays) -> None:
         """Add or replace a member whose control is stored."""
         if old := self.members.get(site):
-            for name, array in self.stream(old.version):
-                _accumulate(self.total[name], member.weight, control[name], less=array)
-                if member.weight != old.weight:
-                    _accumulate(self.total[name], member.weight - old.weight, array)
+            before = self.view(old.version)
+            _add(self.total, member.weight, control, less=before)
+            if member.weight != old.weight:
+                _add(self.total, member.weight - old.weight, before)
         else:
-            _add(self.total, member.weight, control.items())
+            _add(self.total, member.weight, control)
         self.members[site] = member
         self.scale = max(self.scale, member.weight * math.sqrt(member.squared_norm))
+        if old and not self._durable:  # no checkpoint needs it, and freed pages are quick to reuse
+            self._delete_unused({self._path(old.version).name})
 
-    def amend(self, site: str, **changes: int) -> None:
+    def amend(self, site: str, **changes: Any) -> None:
         """Change facts about a member that c does not depend on."""
-        self.members[site] = self.members[site].model_copy(update=changes)
+        self.members[site] = replace(self.members[site], **changes)
 
     def remove(self, site: str) -> None:
         member = self.members[site]
-        _add(self.total, -member.weight, self.read(member.version).items())
+        _add(self.total, -member.weight, self.read(member.version))
         del self.members[site]
         if not self.members:
             for total in self.total.values():
@@ -97,16 +113,13 @@ class Ledger:
 
     def prune(self) -> None:
         """Delete the controls that belong to no member."""
-        used = {f"{member.version}.safetensors" for member in self.members.values()}
-        for name in self._files - used:
-            (self._folder / name).unlink(missing_ok=True)
-        self._files &= used
+        self._delete_unused(self._files)
 
     def check(self) -> float:
         """Sum the controls afresh. Return c's distance from their mean, relative to `scale`."""
         difference = {name: np.array(-total) for name, total in self.total.items()}
         for member in self.members.values():
-            _add(difference, member.weight, self.read(member.version).items())
+            _add(difference, member.weight, self.read(member.version))
         error = math.sqrt(squared_norm(difference.values())) / (self.scale or 1.0)
         if not error <= _TOLERANCE:
             raise ScaffoldError(
@@ -115,25 +128,25 @@ class Ledger:
             )
         return error
 
+    def _delete_unused(self, files: set[str]) -> None:
+        for name in files - {f"{member.version}.safetensors" for member in self.members.values()}:
+            with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
+                (self._folder / name).unlink(missing_ok=True)
+                self._files.discard(name)
+
     def _path(self, version: str) -> Path:
         return self._folder / f"{version}.safetensors"
 
 
-def _add(total: Arrays, weight: float, control: Iterable[tuple[str, Tensor]]) -> None:
-    for name, array in control:
-        if name not in total:
-            total[name] = np.zeros(array.shape)
-        _accumulate(total[name], weight, array)
-
-
-def _accumulate(total: Tensor, weight: float, array: Tensor, less: Tensor | None = None) -> None:
-    """total += weight · (array − less) in float64, in blocks that stay in the cache."""
-    total, array, block = total.reshape(-1), array.reshape(-1), 1 << 15
-    less = None if less is None else less.reshape(-1)
-    for start in range(0, total.size, block):
-        part = slice(start, start + block)
-        term = array[part].astype(np.float64)
-        if less is not None:
-            term -= less[part]
-        term *= weight
-        total[part] += term
+def _add(totals: Arrays, weight: float, control: Arrays, less: Arrays | None = None) -> None:
+    """totals += weight · (control − less), in float64."""
+    for name, array in control.items():
+        if name not in totals:
+            totals[name] = np.zeros(array.shape)
+        subtracted = blocks(less[name]) if less else []
+        for total, plus, minus in zip_longest(blocks(totals[name]), blocks(array), subtracted):
+            term = plus.astype(np.float64)
+            if minus is not None:
+                term -= minus
+            term *= weight
+            total += term

@@ -9,7 +9,7 @@ import xxhash
 _LONGEST_WAIT = 8  # rounds
 
 
-@dataclass
+@dataclass(slots=True)
 class Seat:
     node: int
     in_step: bool  # as far as the server knows, the site holds the ledger's c_i

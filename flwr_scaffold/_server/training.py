@@ -6,12 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from .._maths import Arrays, Average, Tensor, next_control, sgd_move, squared_norm
+from .._maths import Arrays, Average, Tensor, blocks, next_control, sgd_move
 from .._protocol import Instruction, Layout, Reply
-from .._storage import digest
-from .checks import NotFiniteError, RejectedError, check_update, check_version, weight_of
+from .checks import NotFiniteError, RejectedError, check_control, check_update, weight_of
 from .exchange import Answers, Tally, logger
 from .ledger import Ledger, Member
 from .roster import Roster
@@ -35,17 +32,14 @@ class TrainingRound:
     tally: Tally
 
     reports: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples, metrics
-    _average: Average = field(default_factory=Average)
     _readings: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     _asked: dict[int, str] = field(default_factory=dict)  # node → site
     _ticket: str = ""
 
     def __post_init__(self) -> None:
         self._trained = self.layout.select(self.model, "trained")
-        self._global_control = {
-            name: mean.astype(np.promote_types(self._trained[name].dtype, np.float32))
-            for name, mean in self.ledger.mean()
-        }
+        self._global_control = self.ledger.snapshot(self._trained)
+        self._average = Average(self.model)
 
     def ask(self, sites: list[str]) -> Iterator[tuple[int, Instruction]]:
         """The instructions, made one at a time since each may carry a control."""
@@ -78,7 +72,7 @@ class TrainingRound:
             logger.warning("No usable reply from site %r: it counts as not selected.", site)
 
     def next_model(self) -> Arrays:
-        model = self._average.apply(self.model, self.settings.server_learning_rate)
+        model = self._average.apply(self.settings.server_learning_rate)
         return {name: model[self.layout.ties.get(name, name)] for name in model}
 
     def readings(self) -> dict[str, float]:
@@ -109,11 +103,10 @@ class TrainingRound:
         check_update(reply, self._trained, self.layout.select(self.model, "buffer"))
         old, seat = self.ledger.members[site], self.roster.seats[site]
         lost = reply.source == "global"
-        base = self._global_control.items() if lost else self.ledger.stream(old.version)
-        control = next_control(base, reply.delta)
-        check_version(reply, digest(control))
-        if not math.isfinite(size := squared_norm(control.values())):
-            raise NotFiniteError("Its control overflows. Lower its learning rate.")
+        control = next_control(
+            self._global_control if lost else self.ledger.view(old.version), reply.delta
+        )
+        size = check_control(reply, control)
 
         # Nothing has changed so far, and nothing is rejected from here on.
         member = Member(
@@ -125,7 +118,8 @@ class TrainingRound:
         )
         self.ledger.store(member.version, control)
         self.ledger.enter(site, member, control)
-        self._average.add(weight, self._moves(reply, control, weight), reply.buffers)
+        moves = {name: self._move(name, reply, control) for name in self._trained}
+        self._note("client-drift", weight, self._average.add(weight, moves, reply.buffers))
 
         # A site that was out of step is sent its control until it shows that it can keep one.
         seat.in_step = reply.kept and reply.source == "own"
@@ -137,15 +131,14 @@ class TrainingRound:
         self._note("control-lag", weight, reply.lag)
         self._note("correction-kept", weight, reply.gate if self.settings.guard else None)
 
-    def _moves(self, reply: Reply, control: Arrays, weight: float) -> Iterator[tuple[str, Tensor]]:
-        drift = 0.0
-        for name in self._trained:
-            if (move := reply.moves.get(name)) is None:
-                controls = reply.delta[name], control[name], self._global_control[name]
-                move = sgd_move(*controls, reply.spans[name], reply.gate)
-            drift += squared_norm([move])
-            yield name, move
-        self._note("client-drift", weight, drift)
+    def _move(self, name: str, reply: Reply, control: Arrays) -> Iterator[Tensor]:
+        """The blocks of y − x, as sent or as the controls give them."""
+        if name in reply.moves:
+            yield from blocks(reply.moves[name])
+            return
+        controls = reply.delta[name], control[name], self._global_control[name]
+        for delta, own, mean in zip(*map(blocks, controls), strict=True):
+            yield sgd_move(delta, own, mean, reply.spans[name], reply.gate)
 
     def _note(self, name: str, weight: float, value: float | None) -> None:
         if value is not None:

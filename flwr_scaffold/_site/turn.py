@@ -92,7 +92,7 @@ class Turn:
             name: np.asarray(outcome.mean_gradient[name] - old)
             for name, old in self.control.items()
         }
-        control = next_control(self.control.items(), delta)
+        control = next_control(self.control, delta)
         spans, gap = self._derivable(outcome, delta, control)
         state = SiteState(
             control,

@@ -34,7 +34,7 @@ def every_example_once(loader: Loader) -> Loader:
     if not isinstance(loader, DataLoader) or (indices := _indices(loader)) is None:
         return loader
     size = cast(BatchSampler, loader.batch_sampler).batch_size
-    batches = [indices[start : start + size] for start in range(0, len(indices), size)]
+    batches = [list(indices[start : start + size]) for start in range(0, len(indices), size)]
     if len(batches) > 1 and len(batches[-1]) == 1 < size:  # BatchNorm refuses a batch of one
         batches[-2:] = [batches[-2] + batches[-1]]
     return DataLoader(
@@ -62,12 +62,12 @@ def size_of(batch: Any) -> int:
     return len(batch) if batch.ndim else 1
 
 
-def _indices(loader: DataLoader[Any]) -> list[int] | None:
+def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:
     if type(loader.batch_sampler) is not BatchSampler:
         return None
     sampler = loader.batch_sampler.sampler
     if isinstance(sampler, RandomSampler):
-        return list(range(len(sampler.data_source)))
+        return range(len(sampler.data_source))
     if isinstance(sampler, SubsetRandomSampler):
         return [int(index) for index in sampler.indices]
     return list(sampler) if isinstance(sampler, Sized) else None

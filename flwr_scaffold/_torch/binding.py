@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._errors import ScaffoldError
-from .._maths import Arrays, Tensor
+from .._maths import Arrays, Tensor, control_dtype
 from .._protocol import Layout, is_positional
 from .._storage import fingerprint
 from .tensors import Parameters, assign, to_array, wide
@@ -165,7 +165,7 @@ def _check_alike(name: str, tensor: torch.Tensor, array: Tensor) -> None:
     # A 16-bit model may have a float32 master on the server, as it must for bfloat16.
     floats = tensor.is_floating_point() and array.dtype.kind == "f"
     ours = wide(tensor) if floats else tensor.dtype
-    theirs = np.promote_types(array.dtype, np.float32) if floats else array.dtype
+    theirs = control_dtype(array) if floats else array.dtype
     if tuple(tensor.shape) != array.shape or str(ours) != f"torch.{theirs}":
         raise ScaffoldError(
             f"{name!r} is {tensor.dtype}{list(tensor.shape)} at this site, "
