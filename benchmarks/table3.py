@@ -1,6 +1,7 @@
 """The protocol of the paper's Table 3: rounds until logistic regression reaches an accuracy."""
 
 import math
+import statistics
 from itertools import product
 
 import numpy as np
@@ -11,7 +12,7 @@ from examples.fashion.fashion import data
 from .images import Images, parser
 
 SITES, FRACTION, BATCHES = 100, 0.2, 5
-METHODS = {"FedAvg": None, "zeros": {"init": "zeros"}, "gradient": {"init": "gradient"}}
+METHODS = {"fedavg": None, "zeros": {"init": "zeros"}, "gradient": {"init": "gradient"}}
 
 
 def deal(labels, similarity, seed):
@@ -38,16 +39,22 @@ def rounds_needed(given, similarity, epochs, options, rate, seed, limit):
         rate=rate,
         run_seed=seed,
     )
-    curve = problem.curve(limit, FRACTION, options, stop=lambda curve: curve[-1] >= given.target)
+    curve = problem.curve(
+        max(limit, 1), FRACTION, options, stop=lambda curve: curve[-1] >= given.target
+    )
     return len(curve) if curve[-1] >= given.target else math.inf
 
 
-def at_best_step(given, similarity, epochs, options, seed):
+def at_best_step(given, *cell):
+    """The least median over the seeds, and its step. Runs that cannot change it are cut short."""
     best, chosen = given.limit + 1, None
     for rate in given.rates:
-        limit = max(best - 1, 1)  # a run that cannot win is cut short
-        if (rounds := rounds_needed(given, similarity, epochs, options, rate, seed, limit)) < best:
-            best, chosen = rounds, rate
+        rounds = []
+        for seed in given.seeds:
+            hopeless = 2 * rounds.count(math.inf) >= len(given.seeds)
+            rounds += [math.inf if hopeless else rounds_needed(given, *cell, rate, seed, best - 1)]
+        if (median := statistics.median_high(rounds)) < best:
+            best, chosen = median, rate
     return f"{best} (η = {chosen})" if chosen else f"over {given.limit}"
 
 
@@ -55,14 +62,15 @@ def main():
     arguments = parser(__doc__)
     arguments.add_argument("--target", type=float, default=0.8)
     arguments.add_argument("--limit", type=int, default=400, help="the most rounds to try")
-    arguments.add_argument("--rates", type=float, nargs="+", default=[0.1, 0.3, 1.0, 0.03])
+    arguments.add_argument("--rates", type=float, nargs="+", default=[0.3, 1.0, 0.1, 3.0])
     arguments.add_argument("--similarities", type=int, nargs="+", default=[0, 10, 100])
     arguments.add_argument("--epochs", type=int, nargs="+", default=[5, 1, 0], help="0 is SGD")
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     given = arguments.parse_args()
-    for seed, epochs, similarity in product(given.seeds, given.epochs, given.similarities):
-        for name, options in (METHODS if epochs else {"SGD": None}).items():
-            result = at_best_step(given, similarity, epochs, options, seed)
-            print(f"seed {seed}, {similarity}%, {epochs} epochs, {name}: {result}", flush=True)
+    for epochs, similarity, name in product(given.epochs, given.similarities, given.methods):
+        if epochs or name == "fedavg":
+            result = at_best_step(given, similarity, epochs, METHODS[name])
+            print(f"{similarity}%, {epochs} epochs, {name}: {result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -45,32 +45,25 @@ def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path, monkeyp
     assert not [each for each in others if str(tmp_path) in (each.info["environ"] or {}).values()]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path, source):
+def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "flwr_scaffold", project / "flwr_scaffold")
-    for name in "pyproject.toml", "README.md", "LICENSE":
+    for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         shutil.copy(ROOT / name, project)
+    git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    check(*git, "init"), check(*git, "add", "."), check(*git, "commit", "-m", "Test")
     pip = [sys.executable, "-m", "pip"]
-    if source == "wheel":
-        check(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = [
-            "git",
-            "-C",
-            project,
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.invalid",
-        ]
-        check(*git, "init"), check(*git, "add", "."), check(*git, "commit", "-m", "Test")
-        requirement = f"git+{project.as_uri()}"
-    installed = tmp_path / "installed"
-    check(*pip, "install", "--no-deps", "--target", installed, requirement)
+    check(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
+    sources = {"wheel": next(tmp_path.glob("*.whl")), "git": f"git+{project.as_uri()}"}
+    files = {}
+    for name, source in sources.items():
+        installed = tmp_path / name
+        check(*pip, "install", "--no-deps", "--no-compile", "--target", installed, source)
+        paths = filter(Path.is_file, (installed / "flwr_scaffold").rglob("*"))
+        files[name] = {path.relative_to(installed): path.read_bytes() for path in paths}
     shutil.rmtree(project)
-    assert (installed / "flwr_scaffold" / "py.typed").exists()
+    assert files["wheel"] == files["git"]  # so one run stands for both
+    assert Path("flwr_scaffold/py.typed") in files["wheel"]
 
     app = shutil.copytree(ROOT / "examples" / "quickstart", tmp_path / "app")
     for half in app.glob("quickstart/*_app.py"):  # fail if the checkout's package were used
@@ -79,8 +72,8 @@ def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path, source):
         )
         half.write_text(half.read_text() + guard)
     with Flower(PYTHONPATH=str(installed)) as flower:
-        if source == "git":  # as a user has it, with Flower syncing the app's dependencies
-            del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
+        # As a user has it, with Flower syncing the app's dependencies.
+        del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
         flower.run(app, {"rounds": 5, "output": str(tmp_path)}, 20)
     assert json.loads((tmp_path / "scaffold.json").read_text())[-1] > 0.8
 
