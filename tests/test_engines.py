@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -71,7 +72,8 @@ def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path):
             f"\nimport flwr_scaffold\nassert flwr_scaffold.__file__.startswith({str(installed)!r})"
         )
         half.write_text(half.read_text() + guard)
-    with Flower(PYTHONPATH=str(installed)) as flower:
+    search = os.pathsep.join(filter(None, [str(installed), os.getenv("PYTHONPATH")]))
+    with Flower(PYTHONPATH=search) as flower:
         # As a user has it, with Flower syncing the app's dependencies.
         del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
         flower.run(app, {"rounds": 5, "output": str(tmp_path)}, 20)

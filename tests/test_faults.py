@@ -269,7 +269,7 @@ def test_runs_that_share_a_site_folder_leave_each_other_alone(api, tmp_path):
     )
 
 
-def test_context_state_is_not_trusted_with_too_much(api, caplog):
+def test_context_state_is_not_trusted_with_too_much(caplog):
     class Large(Slope):
         def model(self):
             return Point(4_500_000)
@@ -279,9 +279,9 @@ def test_context_state_is_not_trusted_with_too_much(api, caplog):
             return (outputs[1] * outputs[0].mean()).sum()
 
     problem = Large(sites=2, steps=1)
-    federation = problem.federation(api)
+    federation = problem.federation("message")
     federation.context(1).state["the user's"] = ArrayRecord([np.zeros(4_500_000)])
-    train(api, federation, problem.initial(), 2)
+    train("message", federation, problem.initial(), 2)
     state = read_site_state(federation.context(0))
     assert state.round == 2 and not state.mean_anchor
     assert list(federation.context(1).state) == ["the user's"]
