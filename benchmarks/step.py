@@ -1,106 +1,143 @@
 """The time of a corrected step over that of a plain one, interleaved in one process."""
 
+import argparse
 import contextlib
-import copy
 import logging
 import statistics
 import time
 
 import torch
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.clientapp import ClientApp
 from nvflare.app_opt.pt.scaffold import PTScaffoldHelper
 from torch import nn
 
 from flwr_scaffold.clientapp import correct_drift
-from tests.federation import train
+from flwr_scaffold.serverapp import Scaffold
+from tests.federation import Federation
 
-from .images import Images
 from .neural import dense
 
-RATE, BLOCKS, BLOCK_SECONDS = 1e-3, 60, 0.03
+RATE, BLOCK_SECONDS = 1e-3, 0.03
 VARIANTS = {"default": {}, 'anchors="off"': {"anchors": "off"}, "guard=True": {"guard": True}}
 
 
-def cnn():
+# Each case gives a model, and the function that takes its loss on one fixed batch.
+def mlp(device):
+    return classifier(nn.Sequential(nn.Flatten(), *dense(784, 256, 128, 10)), device)
+
+
+def cnn(device):
     widths, layers = [1, 32, 32, 64, 64, 128, 128], []
     for index in range(6):
         layers += [nn.Conv2d(*widths[index : index + 2], 3, padding=1)]
         layers += [nn.BatchNorm2d(widths[index + 1]), nn.ReLU()] + [nn.MaxPool2d(2)] * (index % 2)
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10)
+    return classifier(nn.Sequential(*layers, *head), device)
 
 
-def mlp():
-    return nn.Sequential(nn.Flatten(), *dense(784, 256, 128, 10))
+def classifier(model, device):
+    images, labels = torch.rand(32, 1, 28, 28).to(device), torch.randint(10, (32,)).to(device)
+    return model.to(device), lambda: nn.functional.cross_entropy(model(images), labels)
 
 
-def real_instruction(network, batch, guard):
-    """A training message from our strategy, and the context of the site that it is for."""
-    halves = list(torch.arange(len(batch[0])).chunk(2))
-    setup = {"training": batch, "test": batch, "shares": halves, "batch_size": 16, "steps": 1}
-    problem, seen = Images(network=network, rate=RATE, **setup), []
-    federation = problem.federation("message")
+def resnet18(device):
+    from transformers import ResNetConfig, ResNetForImageClassification
 
-    def deliver(site, message, context):
-        seen.append((message, copy.deepcopy(context)))
-        return [federation.handle(message, context)]
-
-    federation.deliver = deliver
-    train("message", federation, problem.initial(), 1, guard=guard)
-    return seen[-1]
+    shape = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    model = ResNetForImageClassification(ResNetConfig(num_labels=10, **shape)).to(device)
+    images, labels = torch.rand(64, 3, 32, 32).to(device), torch.randint(10, (64,)).to(device)
+    return model, lambda: model(images, labels=labels).loss
 
 
-def compare(network):
-    batch = torch.rand(32, 1, 28, 28), torch.randint(10, (32,))
+def gpt2(device):
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    def stepper(attach):
-        model = network()
-        optimizer = torch.optim.SGD(model.parameters(), RATE)
-        after_step = attach(model, optimizer)
+    model = GPT2LMHeadModel(GPT2Config()).to(device)
+    tokens = torch.randint(model.config.vocab_size, (8, 512)).to(device)
+    return model, lambda: model(tokens, labels=tokens).loss
 
-        def step():
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
-            optimizer.step()
-            after_step()
 
-        return step
+CASES = {each.__name__: each for each in (mlp, cnn, resnet18, gpt2)}
 
-    def nvflare(model, _):
-        helper = PTScaffoldHelper()
-        helper.init(model)
-        controls = helper.get_params()
-        return lambda: helper.model_update(model, RATE, *controls)
 
-    def ours(guard=False, **options):
-        def attach(model, optimizer):
-            instruction = real_instruction(network, batch, guard)
-            blocks.enter_context(correct_drift(*instruction, model, optimizer, **options))
-            return lambda: None
+class Trainee:
+    def __init__(self, model, loss):
+        self.model, self.loss = model, loss
+        self.optimizer = torch.optim.SGD(model.parameters(), RATE)
 
-        return attach
+    def step(self):
+        self.optimizer.zero_grad()
+        self.loss().backward()
+        self.optimizer.step()
 
-    with contextlib.ExitStack() as blocks:
-        steps = {"plain": stepper(lambda *_: lambda: None), "NVFlare": stepper(nvflare)}
-        steps |= {name: stepper(ours(**options)) for name, options in VARIANTS.items()}
+
+def with_nvflare(trainee):
+    helper = PTScaffoldHelper()
+    helper.init(trainee.model)
+    controls = helper.get_params()
+
+    def step():
+        trainee.step()
+        helper.model_update(trainee.model, RATE, *controls)
+
+    return step
+
+
+def with_ours(trainee, stack, guard=False, **options):
+    """Enrol the trainee with the real strategy, and stay inside its first round."""
+    app, parts = ClientApp(), (trainee.model, trainee.optimizer)
+
+    @app.train()
+    def enrol(message, context):
+        with correct_drift(message, context, *parts, **options) as local:
+            trainee.step()
+        return local.reply(num_examples=1)
+
+    federation, arrays = Federation(app, 1), ArrayRecord(trainee.model.state_dict())
+    strategy = Scaffold(guard=guard, min_train_nodes=1, min_available_nodes=1)
+    (message,) = strategy.configure_train(1, arrays, ConfigRecord(), federation)
+    stack.enter_context(correct_drift(message, federation.context(0), *parts, **options))
+    return trainee.step
+
+
+def compare(case, device, blocks):
+    def timed(step, repeats):
+        wait = getattr(torch, device.type).synchronize
+        wait(device)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        wait(device)
+        return (time.perf_counter() - start) / repeats
+
+    with contextlib.ExitStack() as stack:
+        steps = {"plain": Trainee(*case(device)).step}
+        steps["NVFlare"] = with_nvflare(Trainee(*case(device)))
+        for name, options in VARIANTS.items():
+            steps[name] = with_ours(Trainee(*case(device)), stack, **options)
         repeats = max(1, int(BLOCK_SECONDS / min(timed(steps["plain"], 1) for _ in range(5))))
         times = [
-            {name: timed(step, repeats) for name, step in steps.items()} for _ in range(BLOCKS)
+            {name: timed(step, repeats) for name, step in steps.items()} for _ in range(blocks)
         ]
     plain = statistics.median(each["plain"] for each in times)
-    print(f"{network.__name__}: a plain step takes {plain * 1e3:.2f} ms")
+    print(f"{case.__name__}: a plain step takes {plain * 1e3:.2f} ms")
     for name in list(steps)[1:]:
         low, middle, high = statistics.quantiles(each[name] / each["plain"] for each in times)
         print(f"  {name:15}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
-def timed(step, repeats):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    return (time.perf_counter() - start) / repeats
+def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--models", nargs="+", choices=CASES, default=["mlp", "cnn"])
+    arguments.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
+    arguments.add_argument("--blocks", type=int, default=200)
+    given = arguments.parse_args()
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    for name in given.models:
+        compare(CASES[name], given.device, given.blocks)
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    compare(mlp)
-    compare(cnn)
+    main()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import ArrayRecord, Error, Message
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -272,7 +273,7 @@ def test_runs_that_share_a_site_folder_leave_each_other_alone(api, tmp_path):
 def test_context_state_is_not_trusted_with_too_much(caplog):
     class Large(Slope):
         def model(self):
-            return Point(4_500_000)
+            return Point(5_700_000, torch.float32)
 
         @staticmethod
         def loss(outputs, _):
@@ -280,7 +281,7 @@ def test_context_state_is_not_trusted_with_too_much(caplog):
 
     problem = Large(sites=2, steps=1)
     federation = problem.federation("message")
-    federation.context(1).state["the user's"] = ArrayRecord([np.zeros(4_500_000)])
+    federation.context(1).state["the user's"] = ArrayRecord([np.zeros(5_700_000)])
     train("message", federation, problem.initial(), 2)
     state = read_site_state(federation.context(0))
     assert state.round == 2 and not state.mean_anchor

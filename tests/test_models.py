@@ -60,6 +60,34 @@ def test_with_zeros_round_one_is_fedavg_for_any_model(api, build):
         assert_allclose(ours[name], array, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize("sgd", [{}, {"momentum": 0.9}], ids=["derived", "sent"])
+def test_long_transposed_scalar_and_empty_parameters(api, sgd):
+    slope = torch.linspace(1, 2, 400 * 401).reshape(400, 401)  # the server sums it in two blocks
+
+    class Shapes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.long = nn.Parameter(torch.zeros(401, 400).T)
+            self.scalar, self.empty = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(0, 3))
+
+        def forward(self, rows):
+            return rows[0, 0] * ((slope * self.long).sum() + self.scalar + self.empty.sum())
+
+    class Tilted(Slope):
+        model, loss = Shapes, staticmethod(lambda outputs, _: outputs)
+
+    problem = Tilted(steps=1, rate=0.5, sgd=sgd, dtype=torch.float32)
+    initial = problem.initial() | {"long": np.zeros((400, 401), np.float32, order="F")}
+    run = train(api, problem.federation(api), initial, 2, init="zeros")
+    # The sites' gradients are 1, 2 and 3 times the slope, so each round moves by minus the slope.
+    assert_allclose(run.final["long"], -2 * slope, rtol=1e-5)
+    assert_allclose(run.strategy.control["long"], 2 * slope, rtol=1e-6)
+    assert run.final["scalar"] == -2 and run.final["empty"].shape == (0, 3)
+    drift = float(slope.double().square().sum()) + 1
+    assert run.metrics[2]["scaffold/client-drift"] == pytest.approx(drift, rel=1e-4)
+    assert run.strategy.check_control() < 1e-14
+
+
 def test_a_tied_parameter_has_one_control(api):
     problem = Custom(build=tied)
     run = train(api, problem.federation(api), problem.initial(), 2)
