@@ -78,7 +78,7 @@ class ScaffoldClient(NumPyClient):
         self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
         self.train_loader = train_loader
         self.eval_loader = train_loader if eval_loader is None else eval_loader
-        self._epochs, self._steps, self._anchors = epochs or 1, steps, anchors
+        self._epochs, self._steps, self._anchors = int(epochs or 1), steps and int(steps), anchors
         self._holder: Holder | None = None
 
     def train_step(self, batch: Any) -> torch.Tensor:

@@ -18,7 +18,7 @@ from ._errors import ScaffoldError
 from ._maths import Arrays, Tensor, widen
 
 FORMAT = 1
-PARTIAL = ".partial"
+_PARTIAL = ".partial"
 
 Groups = Mapping[str, Arrays]
 
@@ -65,7 +65,7 @@ def write(path: Path, groups: Groups, facts: str = "{}", *, durable: bool = Fals
     """Replace `path` in one step. With `durable`, the contents reach the disk before the name."""
     arrays = {name: np.asarray(array, order="C") for name, array in flatten(groups).items()}
     metadata = {"format": str(FORMAT), "facts": facts, "checksum": digest(arrays, facts)}
-    partial = path.with_name(uuid.uuid4().hex + PARTIAL)
+    partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         safetensors.numpy.save_file(arrays, partial, metadata)
@@ -81,6 +81,13 @@ def write(path: Path, groups: Groups, facts: str = "{}", *, durable: bool = Fals
             f"Could not write {path}: {error}. What was saved before is intact. "
             "Check the folder's free space and permissions."
         ) from error
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed `write` left: our temporary file, or the one that safetensors makes."""
+    for pattern in "[0-9a-f]" * 32 + _PARTIAL, ".tmp" + "[0-9A-Za-z]" * 6:
+        for path in folder.glob(pattern):
+            path.unlink()
 
 
 def read(path: Path) -> tuple[dict[str, Arrays], str]:

@@ -46,6 +46,14 @@ def test_wrong_strategy_arguments_raise_at_construction(api, name, value):
         Training(api, {"x": np.zeros(1)}, {name: value})
 
 
+def test_numpy_numbers_serve_as_arguments(api, tmp_path):
+    problem = Quadratic(steps=np.int64(2))
+    minimum = {"min_train_nodes" if api == "message" else "min_fit_clients": np.int64(3)}
+    options = {"fraction": np.float32(0.5), "seed": np.int64(1), "state_dir": tmp_path, **minimum}
+    run = train(api, problem.federation(api), problem.initial(), 2, **options)
+    assert run.total("accepted") == 6
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

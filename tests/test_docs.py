@@ -89,8 +89,11 @@ def test_python_runs(snippet, tmp_path):
     audited = Q.federation("numpy-client", anchors="full", state_dir=tmp_path)
     train("numpy-client", audited, Q.initial(), 2)
     context = audited.context(0)
-    names = {"context": context, "state_dir": tmp_path, "run": run, "grid": Q.federation("message")}
-    exec(snippet, readers_own_code() | names | {"client": Q.client(context, state_dir=tmp_path)})
+    names = {"context": context, "state_dir": tmp_path, "grid": Q.federation("message")}
+    names |= readers_own_code() | {"client": Q.client(context, state_dir=tmp_path)}
+    exec(snippet, names)
+    for subclass in re.findall(r"class (\w+)\(ScaffoldClient\)", snippet):
+        run(names[subclass])
 
 
 @snippets("toml")

@@ -206,6 +206,39 @@ def test_a_retired_site_leaves_c_for_good(api, tmp_path):
         resumed.strategy.retire("nobody")
 
 
+@pytest.mark.parametrize("cure", ["mended", "retired"])
+def test_a_huge_control_leaves_no_rounding_behind_in_c(api, cure):
+    factors = {0: 1, 1: 1, 2: 1e18}
+
+    class Spiked(Slope):
+        gradient = staticmethod(lambda site: factors[site] * Slope.gradient(site))
+
+    def heal(run):
+        return run.strategy.retire(2) if cure == "retired" else factors.update({2: 1})
+
+    problem = Spiked(steps=1, batch_size=1)
+    run = train(api, problem.federation(api), problem.initial(), 3, after({1: heal}))
+    expected = [1.5, -3] if cure == "retired" else [2, -4]
+    assert run.strategy.control["x"] == pytest.approx(expected, abs=1e-12)
+
+
+@pytest.mark.parametrize("wiped", [False, True])
+def test_a_control_damaged_on_the_server_stops_the_run(api, tmp_path, wiped):
+    problem = Quadratic()
+    federation = problem.federation(api)
+
+    def damage(_):
+        for path in tmp_path.glob("controls/*"):
+            data = bytearray(path.read_bytes())
+            data[-2] ^= 1
+            path.write_bytes(data)
+        for context in federation.contexts.values() if wiped else []:
+            context.state.clear()
+
+    with pytest.raises(ScaffoldError, match=r"damaged.*Restore"):
+        train(api, federation, problem.initial(), 4, after({2: damage}), state_dir=tmp_path)
+
+
 def test_a_silent_site_is_retired_and_may_come_back(api):
     problem, sizes = Quadratic(), []
     federation = problem.federation(api)

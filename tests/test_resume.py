@@ -273,6 +273,8 @@ def test_a_stop_at_any_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, d
                 assert disaster == "kill" or "free space" in str(error)
         with (folder / "history.jsonl").open("a") as history:
             history.write('{"format": 1, "rou')
+        for each in folder, *folder.glob("controls"):
+            (each / ".tmpMcI43u").touch()  # safetensors writes under such a name first
         assert_equal(go(folder), expected)
         assert len(list(folder.rglob("*.*"))) == 2 + 3  # nothing is left over
     assert moment > 20

@@ -1,15 +1,19 @@
 """What the two strategies have in common."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import MappingProxyType
-
-import numpy as np
 
 from .._errors import ScaffoldError
 from .._maths import Arrays
 from .coordinator import Coordinator
-from .ledger import Member
 from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Membership:
+    weight: float
+    last_heard: int  # the round of the site's last accepted reply
 
 
 class StrategyBase:
@@ -20,12 +24,15 @@ class StrategyBase:
     @property
     def control(self) -> Arrays:
         """A copy of the global control c, in float64, by parameter name."""
-        return {name: np.array(mean) for name, mean in self._run.ledger.mean()}
+        return dict(self._run.ledger.mean())
 
     @property
-    def members(self) -> Mapping[str, Member]:
+    def members(self) -> Mapping[str, Membership]:
         """The enrolled sites by id, each with its ``weight`` and ``last_heard`` round."""
-        return MappingProxyType(dict(self._run.ledger.members))
+        members = self._run.ledger.members.items()
+        return MappingProxyType(
+            {site: Membership(each.weight, each.last_heard) for site, each in members}
+        )
 
     def check_control(self) -> float:
         """Check that c is the weighted mean of all members' controls (L5).
@@ -52,7 +59,7 @@ class StrategyBase:
         return self._opened
 
     def _open(self, model: Arrays, fraction: float, minimum: int) -> Coordinator:
-        run = self._opened = Coordinator(self._settings, model, fraction, minimum)
+        run = self._opened = Coordinator(self._settings, model, float(fraction), int(minimum))
         with run.working():
             for site in self._to_retire:
                 run.retire(site)

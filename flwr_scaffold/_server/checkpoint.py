@@ -79,8 +79,8 @@ class StateFolder:
 
     def resume(self, ledger: Ledger, fresh: Progress, initial: Arrays) -> tuple[Progress, Arrays]:
         """Carry on from the checkpoint, if it is this run's. Without one, start afresh."""
-        for leftover in self.path.glob("[0-9a-f]" * 32 + _storage.PARTIAL):
-            leftover.unlink()
+        _storage.sweep(self.path)
+        _storage.sweep(self.path / CONTROLS)
         if not (self.path / CHECKPOINT).exists():
             return fresh, initial
         progress, model = load(self.path, ledger)

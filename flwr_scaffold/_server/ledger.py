@@ -1,7 +1,6 @@
 """The members, each one's accepted deltas summed to its c_i, and their mean c."""
 
 import math
-import re
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,13 +15,14 @@ from .. import _storage
 from .._errors import ScaffoldError
 from .._maths import Arrays, Tensor, blocks, control_dtype, squared_norm
 
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(safetensors|partial)")
+_CONTROL_FILE = "[0-9a-f]" * 32 + ".safetensors"
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
+_STALE_SCALE = 1e4  # how far `scale` may exceed every present term
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Member:
-    """A site that has enrolled."""
+    """What the ledger knows of a site that has enrolled."""
 
     weight: float
     version: str  # digest of its control, and the name of the file that holds it
@@ -31,21 +31,26 @@ class Member:
     missed: int = 0  # rounds since then in which it was offline, or was asked in vain
     node: int  # the node that speaks for it
 
+    @property
+    def term(self) -> float:
+        """w_i‖c_i‖, the size of its part in the total."""
+        return self.weight * math.sqrt(self.squared_norm)
+
 
 class Ledger:
     """Keeps c = Σ w_i c_i / Σ w_i true (L5), with the c_i on disk and only their sum in memory.
 
-    A control's file never changes, and stays until `prune`. The last checkpoint therefore stays
-    whole while a round is under way.
+    A control's file never changes. In a durable ledger it stays until `prune`, so that the last
+    checkpoint is whole while a round is under way.
     """
 
     def __init__(self, folder: Path, *, durable: bool) -> None:
         self.members: dict[str, Member] = {}
         self.total: Arrays = {}  # Σ w_i c_i
-        self.scale = 0.0  # the largest w_i‖c_i‖ ever summed, whose rounding the total still holds
+        self.scale = 0.0  # the largest term whose rounding the total holds
         self._folder = folder
         self._durable = durable
-        self._files = {path.name for path in folder.glob("*") if _OWN_FILE.fullmatch(path.name)}
+        self._stored = {path.stem for path in folder.glob(_CONTROL_FILE)}
 
     @property
     def weight(self) -> float:
@@ -59,10 +64,10 @@ class Ledger:
     def snapshot(self, parameters: Arrays) -> Arrays:
         """c as the sites get it, kept on disk until `prune` while the total moves on."""
         mean = {name: each.astype(control_dtype(parameters[name])) for name, each in self.mean()}
-        path = self._path(uuid.uuid4().hex)
-        _storage.write(path, {"control": mean})
-        self._files.add(path.name)
-        return _storage.view(path)["control"]
+        name = uuid.uuid4().hex
+        _storage.write(self._path(name), {"control": mean})
+        self._stored.add(name)
+        return self.view(name)
 
     def norm_and_spread(self) -> tuple[float, float]:
         """‖c‖, and the root mean square of ‖c_i − c‖."""
@@ -80,10 +85,9 @@ class Ledger:
 
     def store(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once a member is entered with its version."""
-        path = self._path(version)
-        if path.name not in self._files:
-            _storage.write(path, {"control": control}, durable=self._durable)
-            self._files.add(path.name)
+        if version not in self._stored:
+            _storage.write(self._path(version), {"control": control}, durable=self._durable)
+            self._stored.add(version)
 
     def enter(self, site: str, member: Member, control: Arrays) -> None:
         """Add or replace a member whose control is stored."""
@@ -95,9 +99,11 @@ class Ledger:
         else:
             _add(self.total, member.weight, control)
         self.members[site] = member
-        self.scale = max(self.scale, member.weight * math.sqrt(member.squared_norm))
-        if old and not self._durable:  # no checkpoint needs it, and freed pages are quick to reuse
-            self._delete_unused({self._path(old.version).name})
+        self.scale = max(self.scale, member.term)
+        if old:
+            self._drop_old_rounding()
+            if not self._durable:  # no checkpoint needs it, and freed pages are quick to reuse
+                self._delete_unused({old.version})
 
     def amend(self, site: str, **changes: Any) -> None:
         """Change facts about a member that c does not depend on."""
@@ -107,19 +113,16 @@ class Ledger:
         member = self.members[site]
         _add(self.total, -member.weight, self.read(member.version))
         del self.members[site]
-        if not self.members:
-            for total in self.total.values():
-                total.fill(0)
+        self._drop_old_rounding()
 
     def prune(self) -> None:
         """Delete the controls that belong to no member."""
-        self._delete_unused(self._files)
+        self._delete_unused(self._stored)
 
     def check(self) -> float:
         """Sum the controls afresh. Return c's distance from their mean, relative to `scale`."""
         difference = {name: np.array(-total) for name, total in self.total.items()}
-        for member in self.members.values():
-            _add(difference, member.weight, self.read(member.version))
+        self._add_members(difference)
         error = math.sqrt(squared_norm(difference.values())) / (self.scale or 1.0)
         if not error <= _TOLERANCE:
             raise ScaffoldError(
@@ -128,11 +131,23 @@ class Ledger:
             )
         return error
 
-    def _delete_unused(self, files: set[str]) -> None:
-        for name in files - {f"{member.version}.safetensors" for member in self.members.values()}:
+    def _drop_old_rounding(self) -> None:
+        """A huge control rounds the others out of the total. Once it has gone, sum them afresh."""
+        if not any(_STALE_SCALE * each.term >= self.scale for each in self.members.values()):
+            for total in self.total.values():
+                total.fill(0)
+            self._add_members(self.total)
+            self.scale = max((each.term for each in self.members.values()), default=0.0)
+
+    def _add_members(self, totals: Arrays) -> None:
+        for _, member in sorted(self.members.items()):
+            _add(totals, member.weight, self.read(member.version))
+
+    def _delete_unused(self, versions: set[str]) -> None:
+        for version in versions.difference(each.version for each in self.members.values()):
             with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
-                (self._folder / name).unlink(missing_ok=True)
-                self._files.discard(name)
+                self._path(version).unlink(missing_ok=True)
+                self._stored.discard(version)
 
     def _path(self, version: str) -> Path:
         return self._folder / f"{version}.safetensors"

@@ -102,7 +102,8 @@ class TrainingRound:
         weight = weight_of(reply, self.settings.weighting)
         check_update(reply, self._trained, self.layout.select(self.model, "buffer"))
         old, seat = self.ledger.members[site], self.roster.seats[site]
-        lost = reply.source == "global"
+        if lost := reply.source == "global":
+            self.ledger.read(old.version)  # verified here, as the reply's version cannot do it
         control = next_control(
             self._global_control if lost else self.ledger.view(old.version), reply.delta
         )
