@@ -41,7 +41,7 @@ class Scaffold(StrategyBase, FedAvg):
         A site's first control: its "gradient" at the model it first sees, or "zeros".
     guard
         Scale the correction down where a site's gradient no longer bears its control out.
-        Neural networks under label skew need this.
+        Neural networks under label skew need this with SGD.
     seed
         Fixes which sites are sampled in each round.
     state_dir
