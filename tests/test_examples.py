@@ -1,6 +1,7 @@
 """The examples' own apps, in this process. `test_engines.py` has them under `flwr run`."""
 
 import json
+import random
 import tomllib
 from importlib import import_module
 from pathlib import Path
@@ -83,7 +84,7 @@ def test_lora_moves_its_adapters_only_and_learns(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="?").save_pretrained(
         base
     )
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(0)
     shape = {"n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
     config = transformers.GPT2Config(vocab_size=tokenizer.get_vocab_size(), **shape)
     transformers.GPT2LMHeadModel(config).save_pretrained(base)
