@@ -186,6 +186,22 @@ class Regression(Problem):
         return 2 * inputs.T @ (inputs @ x - targets[:, 0]) / len(inputs)
 
 
+@dataclass(kw_only=True)
+class Network(Regression):
+    """In float32, where the order of a sum shows, and with buffers and a frozen parameter."""
+
+    shuffle: bool = True
+
+    def model(self):
+        torch.default_generator.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
+        model[0].bias.requires_grad_(False)
+        return model
+
+    def data(self, site):
+        return tuple(map(np.float32, super().data(site)))
+
+
 def flat(arrays):
     """A Regression's weight and bias as one vector."""
     return np.r_[arrays["weight"].ravel(), arrays["bias"]]

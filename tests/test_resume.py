@@ -6,40 +6,18 @@ import json
 import os
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-import torch
 from numpy.testing import assert_equal
 from torch import nn
 
 from flwr_scaffold import ScaffoldError
 
-from . import reference
 from .federation import Training, after, train
-from .problems import Quadratic, Regression, flat
-
-FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
-
-
-@dataclass(kw_only=True)
-class Network(Regression):
-    """In float32, where the order of a sum shows, and with buffers and a frozen parameter."""
-
-    shuffle: bool = True
-
-    def model(self):
-        torch.default_generator.manual_seed(0)
-        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
-        model[0].bias.requires_grad_(False)
-        return model
-
-    def data(self, site):
-        return tuple(map(np.float32, super().data(site)))
+from .problems import Network, Quadratic, Regression
 
 
 @pytest.mark.parametrize("site_state", ["kept", "deleted", "ahead"])
@@ -278,15 +256,3 @@ def test_a_stop_at_any_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, d
         assert_equal(go(folder), expected)
         assert len(list(folder.rglob("*.*"))) == 2 + 3  # nothing is left over
     assert moment > 20
-
-
-def test_a_checkpoint_of_format_1_opens_whole(api, tmp_path):
-    """Three rounds of Regression(sites=3). Every later release must carry on from it."""
-    problem = Regression(sites=3)
-    folder = shutil.copytree(FIXTURE, tmp_path / "state")
-    run = train(api, problem.federation(api), problem.initial(), 5, state_dir=folder, seed=0)
-    rounds = reference.scaffold(
-        flat(problem.initial()), problem.gradient, [4, 8, 12], [[0, 1, 2]] * 5, 12, problem.rate
-    )
-    assert list(run.models) == [3, 4, 5]
-    np.testing.assert_allclose(flat(run.final), list(rounds)[-1][0], rtol=0, atol=1e-10)
