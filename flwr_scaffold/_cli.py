@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ._errors import ScaffoldError
+from ._core.errors import ScaffoldError
 from ._report.table import Run, describe
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from flwr.app import Context, Message, MetricRecord
 
-from . import _wire
-from ._errors import ScaffoldError, refuse_rewriters
-from ._protocol import Instruction
+from ._core.errors import ScaffoldError, refuse_rewriters
+from ._core.messages import Instruction
+from ._flower import wire
 from ._site.state import SiteStore, StateDir
 from ._site.turn import check_anchors
 from ._torch.local import LocalRound
@@ -46,7 +46,7 @@ def correct_drift(
         A folder for the site's state, which otherwise lives in ``context.state``.
     """
     refuse_rewriters()
-    instruction = _wire.from_content(Instruction, message.content)
+    instruction = wire.from_content(Instruction, message.content)
     store = SiteStore(context, state_dir)
     check_anchors(anchors, store)
     local = Local(message, LocalRound(instruction, store, model, optimizer, anchors))
@@ -72,7 +72,7 @@ class Local:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
         values = {**(metrics or {}), "num-examples": num_examples}
         record = MetricRecord({name: _plain(value) for name, value in values.items()})
-        content = _wire.Encoder().content(self._round.reply())
+        content = wire.Encoder().content(self._round.reply())
         content["metrics"] = record
         return Message(content, reply_to=self._message)
 

@@ -9,12 +9,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
-from . import _wire
-from ._errors import ScaffoldError
+from ._core.errors import ScaffoldError
+from ._flower import wire
+from ._flower.links import GridLink
 from ._server.base import StrategyBase
 from ._server.coordinator import Coordinator
 from ._server.exchange import logger
-from ._server.grid import GridLink
 from ._server.settings import Init, Settings, Weighting, check_sampling
 
 __all__ = ["Scaffold"]
@@ -140,7 +140,7 @@ class Scaffold(StrategyBase, FedAvg):
         self._link = GridLink(grid, configs, self.weighted_by_key, self._timeout)
         available = max(self.min_available_nodes, self.min_train_nodes)
         with run.working():
-            model = _wire.from_record(arrays)
+            model = wire.from_record(arrays)
             return self._link.encode(run.begin(server_round, model, self._link, available))
 
     def aggregate_train(
@@ -171,10 +171,10 @@ class Scaffold(StrategyBase, FedAvg):
         if not (isinstance(arrays, ArrayRecord) and arrays):
             raise ValueError("initial_arrays must be the model: ArrayRecord(model.state_dict()).")
         self._keys = list(arrays)
-        return self._open(_wire.from_record(arrays), self.fraction_train, self.min_train_nodes)
+        return self._open(wire.from_record(arrays), self.fraction_train, self.min_train_nodes)
 
     def _arrays(self) -> ArrayRecord:
-        return _wire.to_record(dict(zip(self._keys, self._run.model.values(), strict=True)))
+        return wire.to_record(dict(zip(self._keys, self._run.model.values(), strict=True)))
 
 
 def _comparable(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:

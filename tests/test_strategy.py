@@ -153,8 +153,8 @@ SERVER_ALONE = """
 import sys
 import numpy as np
 from flwr.app import Message, MetricRecord
-from flwr_scaffold import _wire
-from flwr_scaffold._protocol import Instruction, Layout
+from flwr_scaffold._flower import wire
+from flwr_scaffold._core.messages import Instruction, Layout
 from flwr_scaffold._site.state import SiteStore
 from flwr_scaffold._site.turn import Outcome, Turn
 from flwr.client import NumPyClient
@@ -170,16 +170,16 @@ def answer(instruction, context):
 def client_fn(context):
     class Client(NumPyClient):
         def fit(self, arrays, config):
-            reply = answer(_wire.from_list(Instruction, config, arrays), context)
-            return _wire.to_list(reply), 1, {"scaffold": _wire.header(reply)}
+            reply = answer(wire.from_list(Instruction, config, arrays), context)
+            return wire.to_list(reply), 1, {"scaffold": wire.header(reply)}
     return Client().to_client()
 
 app = ClientApp()
 
 @app.train()
 def handle(message, context):
-    reply = answer(_wire.from_content(Instruction, message.content), context)
-    content = _wire.Encoder().content(reply)
+    reply = answer(wire.from_content(Instruction, message.content), context)
+    content = wire.Encoder().content(reply)
     content["metrics"] = MetricRecord({"num-examples": 1})
     return Message(content, reply_to=message)
 

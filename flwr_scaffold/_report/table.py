@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._errors import ScaffoldError
+from .._core.errors import ScaffoldError
 from .._server import checkpoint, history
 from .._server.ledger import Ledger, Member
 

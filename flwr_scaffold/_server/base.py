@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from .._errors import ScaffoldError
-from .._maths import Arrays
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError
 from .coordinator import Coordinator
 from .settings import Settings
 

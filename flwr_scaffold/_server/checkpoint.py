@@ -7,10 +7,10 @@ import filelock
 import numpy as np
 from pydantic import BaseModel
 
-from .. import _storage
-from .._errors import ScaffoldError
-from .._maths import Arrays
-from .._protocol import Layout, is_positional
+from .._core import storage
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError
+from .._core.messages import Layout, is_positional
 from .ledger import Ledger, Member
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -36,13 +36,13 @@ class _Facts(BaseModel):
 
 def load(folder: Path, ledger: Ledger) -> tuple[Progress, Arrays]:
     """Fill the ledger from the folder's checkpoint, and return the progress and the model."""
-    groups, text = _storage.read(folder / CHECKPOINT)
+    groups, text = storage.read(folder / CHECKPOINT)
     facts = _Facts.model_validate_json(text)
     ledger.members, ledger.scale, ledger.total = facts.members, facts.scale, groups["total"]
     layout, model = facts.progress.layout, groups["model"]
     assert layout
     if "frozen" in layout.roles.values():
-        model |= _storage.read(folder / FROZEN)[0]["model"]
+        model |= storage.read(folder / FROZEN)[0]["model"]
     return facts.progress, {name: model[layout.ties.get(name, name)] for name in layout.roles}
 
 
@@ -79,8 +79,8 @@ class StateFolder:
 
     def resume(self, ledger: Ledger, fresh: Progress, initial: Arrays) -> tuple[Progress, Arrays]:
         """Carry on from the checkpoint, if it is this run's. Without one, start afresh."""
-        _storage.sweep(self.path)
-        _storage.sweep(self.path / CONTROLS)
+        storage.sweep(self.path)
+        storage.sweep(self.path / CONTROLS)
         if not (self.path / CHECKPOINT).exists():
             return fresh, initial
         progress, model = load(self.path, ledger)
@@ -103,12 +103,12 @@ class StateFolder:
         assert layout
         if "frozen" in layout.roles.values() and not (self.path / CHECKPOINT).exists():
             frozen = layout.select(model, "frozen")
-            _storage.write(self.path / FROZEN, {"model": frozen}, durable=True)
+            storage.write(self.path / FROZEN, {"model": frozen}, durable=True)
         groups = {"model": layout.select(model, "trained", "buffer"), "total": ledger.total}
         facts = _Facts(
             progress=progress, members=ledger.members, scale=ledger.scale
         ).model_dump_json()
-        _storage.write(self.path / CHECKPOINT, groups, facts, durable=True)
+        storage.write(self.path / CHECKPOINT, groups, facts, durable=True)
 
     def _stamp(self) -> tuple[int, ...]:
         path = self.path / CHECKPOINT

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from .._maths import Arrays, control_dtype, squared_norm, zero_control
-from .._protocol import Layout, Reply, is_positional
-from .._storage import digest
+from .._core.algorithm import Arrays, control_dtype, squared_norm, zero_control
+from .._core.messages import Layout, Reply, is_positional
+from .._core.storage import digest
 
 _REWRITTEN = "Remove any mod or wrapper that changes replies."
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .._errors import PAIRING, ScaffoldError, refuse_rewriters
-from .._maths import Arrays
-from .._storage import fingerprint
+from .._core.algorithm import Arrays
+from .._core.errors import PAIRING, ScaffoldError, refuse_rewriters
+from .._core.storage import fingerprint
 from . import history
 from .alarm import DivergenceAlarm
 from .checkpoint import CONTROLS, Progress, StateFolder

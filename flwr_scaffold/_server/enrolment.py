@@ -4,8 +4,8 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 
-from .._maths import Arrays
-from .._protocol import Instruction, Layout, Reply
+from .._core.algorithm import Arrays
+from .._core.messages import Instruction, Layout, Reply
 from .checkpoint import Progress
 from .checks import RejectedError, check_control, check_enrolment, weight_of
 from .exchange import Link, Tally, logger

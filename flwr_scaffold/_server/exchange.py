@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._errors import PAIRING, explain_rewriter
-from .._protocol import Instruction, Reply
+from .._core.errors import PAIRING, explain_rewriter
+from .._core.messages import Instruction, Reply
 
 logger = logging.getLogger("flwr.scaffold")
 

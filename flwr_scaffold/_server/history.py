@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ScaffoldError
-from .._storage import FORMAT, check_format
+from .._core.errors import ScaffoldError
+from .._core.storage import FORMAT, check_format
 
 HISTORY = "history.jsonl"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import _storage
-from .._errors import ScaffoldError
-from .._maths import Arrays, Tensor, blocks, control_dtype, squared_norm
+from .._core import storage
+from .._core.algorithm import Arrays, NDArray, blocks, control_dtype, squared_norm
+from .._core.errors import ScaffoldError
 
 _CONTROL_FILE = "[0-9a-f]" * 32 + ".safetensors"
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
@@ -56,7 +56,7 @@ class Ledger:
     def weight(self) -> float:
         return math.fsum(member.weight for member in self.members.values())
 
-    def mean(self) -> Iterator[tuple[str, Tensor]]:
+    def mean(self) -> Iterator[tuple[str, NDArray]]:
         """c, in float64."""
         weight = self.weight or 1.0
         return ((name, np.asarray(total / weight)) for name, total in self.total.items())
@@ -65,7 +65,7 @@ class Ledger:
         """c as the sites get it, kept on disk until `prune` while the total moves on."""
         mean = {name: each.astype(control_dtype(parameters[name])) for name, each in self.mean()}
         name = uuid.uuid4().hex
-        _storage.write(self._path(name), {"control": mean})
+        storage.write(self._path(name), {"control": mean})
         self._stored.add(name)
         return self.view(name)
 
@@ -77,16 +77,16 @@ class Ledger:
         return math.sqrt(of_mean), math.sqrt(max(of_each / weight - of_mean, 0))
 
     def read(self, version: str) -> Arrays:
-        return _storage.read(self._path(version))[0]["control"]
+        return storage.read(self._path(version))[0]["control"]
 
     def view(self, version: str) -> Arrays:
         """Like `read`, but with neither a copy nor a check."""
-        return _storage.view(self._path(version))["control"]
+        return storage.view(self._path(version))["control"]
 
     def store(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once a member is entered with its version."""
         if version not in self._stored:
-            _storage.write(self._path(version), {"control": control}, durable=self._durable)
+            storage.write(self._path(version), {"control": control}, durable=self._durable)
             self._stored.add(version)
 
     def enter(self, site: str, member: Member, control: Arrays) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._maths import Arrays, Average, Tensor, blocks, next_control, sgd_move
-from .._protocol import Instruction, Layout, Reply
+from .._core.algorithm import Arrays, Average, NDArray, blocks, next_control, sgd_move
+from .._core.messages import Instruction, Layout, Reply
 from .checks import NotFiniteError, RejectedError, check_control, check_update, weight_of
 from .exchange import Answers, Tally, logger
 from .ledger import Ledger, Member
@@ -132,7 +132,7 @@ class TrainingRound:
         self._note("control-lag", weight, reply.lag)
         self._note("correction-kept", weight, reply.gate if self.settings.guard else None)
 
-    def _move(self, name: str, reply: Reply, control: Arrays) -> Iterator[Tensor]:
+    def _move(self, name: str, reply: Reply, control: Arrays) -> Iterator[NDArray]:
         """The blocks of y − x, as sent or as the controls give them."""
         if name in reply.moves:
             yield from blocks(reply.moves[name])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._maths import Arrays, squared_norm
+from .._core.algorithm import Arrays, squared_norm
 from .state import SiteState
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord, Context
 
-from .. import _storage, _wire
-from .._errors import ScaffoldError
-from .._maths import Arrays, Tensor, control_lag
+from .._core import storage
+from .._core.algorithm import Arrays, NDArray, control_lag
+from .._core.errors import ScaffoldError
+from .._flower import wire
 from .trace import Trace
 
 logger = logging.getLogger("flwr.scaffold")
@@ -37,7 +38,7 @@ class SiteState:
     displacement_gap: float | None  # ‖c_i − Option II's displacement formula‖, after plain SGD
     _trace: Trace | None
 
-    def lag(self, model: Mapping[str, Tensor]) -> float:
+    def lag(self, model: Mapping[str, NDArray]) -> float:
         """(1/K) Σ‖α_k − x‖²: how far from the model x the control's gradients were taken."""
         if not self.mean_anchor:
             raise ScaffoldError(
@@ -120,22 +121,22 @@ class SiteStore:
     def _read(self) -> tuple[dict[str, Arrays], str] | None:
         if self.folder:
             path = self.folder / "state.safetensors"
-            return _storage.read(path) if path.exists() else None
+            return storage.read(path) if path.exists() else None
         if not (header := self._records.config_records.get(_KEY)):
             return None
-        _storage.check_format(header["format"], "Context.state")
-        arrays = _wire.from_record(self._records.array_records[_KEY + ".arrays"])
-        return _storage.unflatten(arrays), str(header["facts"])
+        storage.check_format(header["format"], "Context.state")
+        arrays = wire.from_record(self._records.array_records[_KEY + ".arrays"])
+        return storage.unflatten(arrays), str(header["facts"])
 
     def _write(self, groups: dict[str, Arrays], facts: str) -> None:
         if self.folder:
-            _storage.write(self.folder / "state.safetensors", groups, facts)
+            storage.write(self.folder / "state.safetensors", groups, facts)
             return
         self._records.pop(_KEY, None)
         self._records.pop(_KEY + ".arrays", None)
         in_use = sum(record.count_bytes() for record in self._records.values())
         for kept in groups, {"control": groups["control"]}:  # the anchors give way first
-            arrays = _storage.flatten(kept)
+            arrays = storage.flatten(kept)
             if (size := in_use + sum(each.nbytes for each in arrays.values())) <= _CONTEXT_LIMIT:
                 break
         else:
@@ -143,5 +144,5 @@ class SiteStore:
                 f"{size / 1e6:.0f} MB is more than Context.state can be trusted with. "
                 "Give the site a state_dir."
             )
-        self._records[_KEY] = ConfigRecord({"format": _storage.FORMAT, "facts": facts})
-        self._records[_KEY + ".arrays"] = _wire.to_record(arrays)
+        self._records[_KEY] = ConfigRecord({"format": storage.FORMAT, "facts": facts})
+        self._records[_KEY + ".arrays"] = wire.to_record(arrays)

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import _storage
-from .._errors import ScaffoldError
-from .._maths import Arrays
+from .._core import storage
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError
 
 
 class Trace:
@@ -30,17 +30,17 @@ class Trace:
         return cls(parent / f"anchors-{uuid.uuid4().hex}")
 
     def append(self, anchor: Arrays, draw: Arrays) -> None:
-        _storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})
+        storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})
         self._written += 1
 
     def mark_start(self, model: Arrays, control: Arrays) -> None:
         """At the start all K pairs are the same, so one file stands for them."""
-        _storage.write(self._path("start"), {"anchor": model, "draw": control})
+        storage.write(self._path("start"), {"anchor": model, "draw": control})
 
     def read(self, steps: int) -> Iterator[tuple[Arrays, Arrays]]:
         at_start = self._path("start").exists()
         for step in range(steps):
-            groups, _ = _storage.read(self._path("start" if at_start else step))
+            groups, _ = storage.read(self._path("start" if at_start else step))
             yield groups["anchor"], groups["draw"]
 
     def discard(self) -> None:

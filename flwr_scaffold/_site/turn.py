@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from .._maths import Arrays, next_control, sgd_move, squared_norm, widen, zero_control
-from .._protocol import Instruction, Layout, Reply
-from .._storage import digest
+from .._core.algorithm import Arrays, next_control, sgd_move, squared_norm, widen, zero_control
+from .._core.messages import Instruction, Layout, Reply
+from .._core.storage import digest
 from .state import SiteState, SiteStore
 from .trace import Trace
 

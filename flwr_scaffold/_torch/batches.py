@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
 
-from .._errors import ScaffoldError
+from .._core.errors import ScaffoldError
 
 Loader = Iterable[Any]
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._errors import ScaffoldError
-from .._maths import Arrays, Tensor, control_dtype
-from .._protocol import Layout, is_positional
-from .._storage import fingerprint
+from .._core.algorithm import Arrays, NDArray, control_dtype
+from .._core.errors import ScaffoldError
+from .._core.messages import Layout, is_positional
+from .._core.storage import fingerprint
 from .tensors import Parameters, assign, to_array, wide
 
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|_module)\.")  # torch.compile's and Opacus's
@@ -74,7 +74,7 @@ class Binding:
         live = self._live()
         return {name: fingerprint(to_array(live[_bare(name)])) for name in self._watched}
 
-    def as_loaded(self, name: str) -> Tensor:
+    def as_loaded(self, name: str) -> NDArray:
         """The server's array after the rounding that a 16-bit model gives it."""
         tensor, array = self._tensors[name], self.arrays[name]
         if tensor.element_size() >= array.itemsize:
@@ -159,7 +159,7 @@ def _find(own: Parameters, name: str) -> torch.Tensor:
     return tensor
 
 
-def _check_alike(name: str, tensor: torch.Tensor, array: Tensor) -> None:
+def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:
     if tensor.is_complex():
         raise ScaffoldError(f"{name!r} is complex. Store it as torch.view_as_real gives it.")
     # A 16-bit model may have a float32 master on the server, as it must for bfloat16.

@@ -2,8 +2,8 @@
 
 import torch
 
-from .._errors import ScaffoldError
-from .._maths import Arrays, squared_norm
+from .._core.algorithm import Arrays, squared_norm
+from .._core.errors import ScaffoldError
 from .._site.trace import Trace
 from .summary import AnchorSummary
 from .tensors import Parameters, beside, to_arrays, zeros_beside

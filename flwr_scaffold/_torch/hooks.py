@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._errors import ScaffoldError
+from .._core.errors import ScaffoldError
 
 # Called with the gradients ready in `p.grad`. `taken` is None, or a 0-d tensor that is 0 if the
 # optimiser will skip this step: reading it on the host would make a GPU wait.

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from .._errors import ScaffoldError
-from .._maths import widen
-from .._protocol import Instruction, Reply
+from .._core.algorithm import widen
+from .._core.errors import ScaffoldError
+from .._core.messages import Instruction, Reply
+from .._core.storage import fingerprint
 from .._site.state import SiteStore, logger
 from .._site.turn import Outcome, Turn
-from .._storage import fingerprint
 from .binding import Binding, untouched
 from .corrector import Corrector, Holder
 from .hooks import innermost, intercept, plain_sgd_rates

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .._maths import Arrays, squared_norm
+from .._core.algorithm import Arrays, squared_norm
 from .tensors import Parameters, beside, to_arrays, zeros_beside
 
 

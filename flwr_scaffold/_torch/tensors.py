@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from .._maths import Arrays, Tensor
+from .._core.algorithm import Arrays, NDArray
 
 Parameters = dict[str, torch.Tensor]
 
@@ -15,7 +15,7 @@ def wide(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def to_array(tensor: torch.Tensor) -> Tensor:
+def to_array(tensor: torch.Tensor) -> NDArray:
     """May share the tensor's memory. NumPy has no bfloat16, so that becomes float32."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
@@ -25,7 +25,7 @@ def to_arrays(names: Iterable[str], tensors: Iterable[torch.Tensor]) -> Arrays:
     return {name: to_array(tensor) for name, tensor in zip(names, tensors, strict=True)}
 
 
-def assign(tensor: torch.Tensor, array: Tensor) -> torch.Tensor:
+def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:
     with torch.no_grad():
         return tensor.copy_(torch.from_numpy(np.require(array, requirements="W")))
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from flwr.app import ConfigRecord, Message, MessageType
 from flwr.serverapp import Grid
 
-from .. import _wire
-from .._errors import ScaffoldError
-from .._protocol import Reply
-from .exchange import Answers, Failure, Requests
+from .._core.errors import ScaffoldError
+from .._core.messages import Reply
+from .._server.exchange import Answers, Failure, Requests
+from . import wire
 
 
 class GridLink:
@@ -28,7 +28,7 @@ class GridLink:
         return self.decode(self.send(self.encode(requests)))
 
     def encode(self, requests: Requests) -> Iterator[Message]:
-        encoder, self._order = _wire.Encoder(), {}
+        encoder, self._order = wire.Encoder(), {}
         for node, instruction in requests:
             self._order[node] = len(self._order)
             content = encoder.content(instruction)
@@ -73,7 +73,7 @@ class GridLink:
         if message.has_error():
             return node, Failure.from_error(message.error.reason or "Flower gave no reason.")
         try:
-            reply = _wire.from_content(Reply, message.content)
+            reply = wire.from_content(Reply, message.content)
         except ScaffoldError as error:
             return node, Failure(str(error), answered=True)
         reply.metrics = dict(message.content.metric_records.get("metrics", {}))

@@ -9,19 +9,19 @@ from flwr.app import Context
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from . import _wire
-from ._errors import ScaffoldError, refuse_rewriters
-from ._maths import Arrays
-from ._protocol import Instruction
-from ._site.audit import Audit, audit
-from ._site.state import SiteStore, StateDir
-from ._site.turn import check_anchors
-from ._torch import batches
-from ._torch.binding import Binding, named_tensors, untouched
-from ._torch.corrector import Holder
-from ._torch.hooks import innermost, intercept
-from ._torch.local import LocalRound
-from ._torch.tensors import assign, to_array
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError, refuse_rewriters
+from .._core.messages import Instruction
+from .._site.audit import Audit, audit
+from .._site.state import SiteStore, StateDir
+from .._site.turn import check_anchors
+from .._torch import batches
+from .._torch.binding import Binding, named_tensors, untouched
+from .._torch.corrector import Holder
+from .._torch.hooks import innermost, intercept
+from .._torch.local import LocalRound
+from .._torch.tensors import assign, to_array
+from . import wire
 
 Scalars = dict[str, Scalar]
 
@@ -129,7 +129,7 @@ class ScaffoldClient(NumPyClient):
 
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         refuse_rewriters()
-        instruction = _wire.from_list(Instruction, config, parameters)
+        instruction = wire.from_list(Instruction, config, parameters)
         steps = self._steps
         if not steps and isinstance(self.train_loader, Sized):
             steps = self._epochs * len(self.train_loader)
@@ -142,9 +142,7 @@ class ScaffoldClient(NumPyClient):
                 # Under Opacus, only the loader's own batches have a privacy guarantee.
                 self._holder = None if self._is_private else local.holder
                 try:
-                    metrics = self.train_loop(
-                        {k: v for k, v in config.items() if k != _wire.HEADER}
-                    )
+                    metrics = self.train_loop({k: v for k, v in config.items() if k != wire.HEADER})
                 finally:
                     self._holder = None
         # Under Opacus the batches' sizes are random, and must not be given away.
@@ -152,9 +150,9 @@ class ScaffoldClient(NumPyClient):
         examples = len(loader.dataset) if self._is_private else batches.count_examples(loader)
         reply = local.reply()
         return (
-            _wire.to_list(reply),
+            wire.to_list(reply),
             examples,
-            {**(metrics or {}), _wire.HEADER: _wire.header(reply)},
+            {**(metrics or {}), wire.HEADER: wire.header(reply)},
         )
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:

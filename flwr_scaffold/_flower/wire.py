@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from ._errors import PAIRING, ScaffoldError
-from ._maths import Arrays, Tensor
-from ._protocol import Packet
-from ._storage import FORMAT, check_format, unflatten
+from .._core.algorithm import Arrays, NDArray
+from .._core.errors import PAIRING, ScaffoldError
+from .._core.messages import Packet
+from .._core.storage import FORMAT, check_format, unflatten
 
 HEADER = "scaffold"
 NPY = "numpy.ndarray"  # Flower's name for the encoding
@@ -28,7 +28,7 @@ def from_record(record: ArrayRecord) -> Arrays:
     return {name: view(array.data) for name, array in record.items()}
 
 
-def view(data: bytes) -> Tensor:
+def view(data: bytes) -> NDArray:
     """A read-only array on the bytes of a .npy file. Flower's own reader would copy them."""
     file = io.BytesIO(data)
     np.lib.format.read_magic(file)
@@ -38,7 +38,7 @@ def view(data: bytes) -> Tensor:
     return np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
 
 
-def _encode(array: Tensor) -> Array:
+def _encode(array: NDArray) -> Array:
     if isinstance(data := array.base, bytes):  # it came from `view`, so it is encoded already
         return Array(str(array.dtype), array.shape, NPY, data)
     return Array(array)
@@ -76,11 +76,11 @@ class Encoder:
         return records
 
 
-def to_list(packet: Packet) -> list[Tensor]:
+def to_list(packet: Packet) -> list[NDArray]:
     return [array for group in packet.GROUPS for array in getattr(packet, group).values()]
 
 
-def from_list(kind: type[P], scalars: Mapping[str, Any], arrays: Iterable[Tensor]) -> P:
+def from_list(kind: type[P], scalars: Mapping[str, Any], arrays: Iterable[NDArray]) -> P:
     def split(names: Mapping[str, Sequence[str]]) -> dict[str, Arrays]:
         keys = [f"{group}/{name}" for group in kind.GROUPS for name in names[group]]
         values = list(arrays)

@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from ._errors import ScaffoldError
-from ._maths import Arrays, Tensor, widen
+from .algorithm import Arrays, NDArray, widen
+from .errors import ScaffoldError
 
 FORMAT = 1
 _PARTIAL = ".partial"
@@ -32,7 +32,7 @@ def digest(arrays: Arrays, facts: str = "") -> str:
     return hasher.hexdigest()
 
 
-def fingerprint(array: Tensor) -> str:
+def fingerprint(array: NDArray) -> str:
     """The digest of one array's values, the same in 16 bits and in 32."""
     return digest({"": widen(array)})
 

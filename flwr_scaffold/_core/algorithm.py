@@ -10,28 +10,27 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Tensor = NDArray[Any]
-Arrays = dict[str, Tensor]
+NDArray = np.ndarray[Any, np.dtype[Any]]
+Arrays = dict[str, NDArray]
 
 
-def control_dtype(array: Tensor) -> np.dtype[Any]:
+def control_dtype(array: NDArray) -> np.dtype[Any]:
     """The array's own, but at least float32."""
     return np.promote_types(array.dtype, np.float32)
 
 
-def widen(array: Tensor) -> Tensor:
+def widen(array: NDArray) -> NDArray:
     return array.astype(control_dtype(array), copy=False)
 
 
-def blocks(array: Tensor) -> list[Tensor]:
+def blocks(array: NDArray) -> list[NDArray]:
     """Flat pieces whose temporaries stay in the cache. They are views of a contiguous array."""
     flat, size = array.reshape(-1), 1 << 17
     return [flat[start : start + size] for start in range(0, flat.size, size)]
 
 
-def squared_norm(arrays: Iterable[Tensor]) -> float:
+def squared_norm(arrays: Iterable[NDArray]) -> float:
     return sum(float(np.vdot(array, array)) for array in arrays)
 
 
@@ -45,8 +44,8 @@ def next_control(control: Arrays, delta: Arrays) -> Arrays:
 
 
 def sgd_move(
-    delta: Tensor, control: Tensor, global_control: Tensor, span: float, gate: float
-) -> Tensor:
+    delta: NDArray, control: NDArray, global_control: NDArray, span: float, gate: float
+) -> NDArray:
     """y − x after plain SGD, from the controls alone: −Kη(Δc_i + c), where `span` is Kη.
 
     `control` is the new c_i, and `gate` the mean share of the correction that the guard let in.
@@ -58,7 +57,7 @@ def sgd_move(
     return direction
 
 
-def control_lag(mean_anchor: Arrays, spread: float, model: Mapping[str, Tensor]) -> float:
+def control_lag(mean_anchor: Arrays, spread: float, model: Mapping[str, NDArray]) -> float:
     """(1/K) Σ‖α_k − x‖² = ‖ᾱ − x‖² + spread."""
     return squared_norm(anchor - model[name] for name, anchor in mean_anchor.items()) + spread
 
@@ -69,9 +68,9 @@ class Average:
     def __init__(self, model: Arrays) -> None:
         self._model, self._weight = model, 0.0
         self._moves: Arrays = {}
-        self._buffers: dict[str, tuple[Tensor, float]] = {}
+        self._buffers: dict[str, tuple[NDArray, float]] = {}
 
-    def add(self, weight: float, moves: Mapping[str, Iterable[Tensor]], buffers: Arrays) -> float:
+    def add(self, weight: float, moves: Mapping[str, Iterable[NDArray]], buffers: Arrays) -> float:
         """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖²."""
         self._weight += weight
         self._moves = self._moves or zero_control({name: self._model[name] for name in moves})

@@ -21,13 +21,13 @@ from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
-from . import _wire
-from ._errors import ScaffoldError
-from ._maths import Arrays
-from ._protocol import Reply
-from ._server.base import StrategyBase
-from ._server.exchange import Answers, Failure, Requests
-from ._server.settings import Init, Settings, Weighting, check_sampling
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError
+from .._core.messages import Reply
+from .._server.base import StrategyBase
+from .._server.exchange import Answers, Failure, Requests
+from .._server.settings import Init, Settings, Weighting, check_sampling
+from . import wire
 
 Metrics = dict[str, Scalar]
 
@@ -154,7 +154,7 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
 
 
 def _positional(parameters: Parameters) -> Arrays:
-    return {str(index): _wire.view(data) for index, data in enumerate(parameters.tensors)}
+    return {str(index): wire.view(data) for index, data in enumerate(parameters.tensors)}
 
 
 class _ProxyLink:
@@ -173,11 +173,11 @@ class _ProxyLink:
         return list(connected)
 
     def encode(self, requests: Requests) -> Iterator[tuple[ClientProxy, FitIns]]:
-        encoder, self._order = _wire.Encoder(), {}
+        encoder, self._order = wire.Encoder(), {}
         for node, instruction in requests:
             self._order[node] = len(self._order)
-            parameters = Parameters(encoder.tensors(instruction), _wire.NPY)
-            config = {**self._config, _wire.HEADER: _wire.header(instruction)}
+            parameters = Parameters(encoder.tensors(instruction), wire.NPY)
+            config = {**self._config, wire.HEADER: wire.header(instruction)}
             yield self.proxies[node], FitIns(parameters, config)
 
     def decode(
@@ -209,9 +209,9 @@ def _read(result: FitRes) -> Reply | Failure:
     if result.status.code != Code.OK:
         return Failure(result.status.message)
     try:
-        reply = _wire.from_list(Reply, result.metrics, map(_wire.view, result.parameters.tensors))
+        reply = wire.from_list(Reply, result.metrics, map(wire.view, result.parameters.tensors))
     except ScaffoldError as error:
         return Failure(str(error), answered=True)
     reply.num_examples = result.num_examples
-    reply.metrics = {key: value for key, value in result.metrics.items() if key != _wire.HEADER}
+    reply.metrics = {key: value for key, value in result.metrics.items() if key != wire.HEADER}
     return reply

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from ._maths import Arrays
-from ._storage import digest, flatten
+from .algorithm import Arrays
+from .storage import digest, flatten
 
 # Arrays travel beside the JSON header, as do the things that Flower has a place for.
 Payload = Annotated[Arrays, SkipValidation, Field(exclude=True, repr=False)]

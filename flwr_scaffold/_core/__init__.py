@@ -1,0 +1,1 @@
+"""The equations, the messages and the files, which server and site share. NumPy alone."""

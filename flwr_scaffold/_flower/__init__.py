@@ -1,0 +1,1 @@
+"""Everything that knows Flower's messages, apart from the public modules."""
