@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from flwr.app import Context, Message, MetricRecord
 
-from ._core.errors import ScaffoldError, refuse_rewriters
+from ._core.errors import ScaffoldError
 from ._core.messages import Instruction
 from ._flower import wire
+from ._flower.compatibility import refuse_rewriters
 from ._site.state import SiteStore, StateDir
 from ._site.turn import check_anchors
 from ._torch.local import LocalRound

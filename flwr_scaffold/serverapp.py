@@ -141,7 +141,7 @@ class Scaffold(StrategyBase, FedAvg):
         available = max(self.min_available_nodes, self.min_train_nodes)
         with run.working():
             model = wire.from_record(arrays)
-            return self._link.encode(run.begin(server_round, model, self._link, available))
+            return list(self._link.encode(run.begin(server_round, model, self._link, available)))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -1,26 +1,18 @@
-"""An in-process Grid that serialises real Flower messages, and one way to run either API on it."""
+"""The in-process Grid with a record of its traffic, and one way to run either API on it."""
 
-import itertools
 import json
-import random
-import threading
-import uuid
 from dataclasses import dataclass, field
 
-from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, MetricRecord
 from flwr.common import ndarrays_to_parameters
-from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.server import ServerConfig
 from flwr.server.compat import start_grid
-from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
 from flwr_scaffold import ScaffoldStrategy
 from flwr_scaffold.serverapp import Scaffold
+from flwr_scaffold.testing import InProcessGrid
 
 APIS = ["numpy-client", "message"]
-_run_ids = itertools.count(1)
 
 
 def header(message):
@@ -31,38 +23,28 @@ def header(message):
     return {}
 
 
-def over_the_wire(message):
-    proto = message_to_proto(message)
-    return message_from_proto(type(proto).FromString(proto.SerializeToString()))
+class Federation(InProcessGrid):
+    """Keeps a record of the instructions. Replace `respond` to put faults in the replies' way."""
 
-
-class Federation(Grid):
-    """Nodes that run `app`. Replace `deliver` to put faults between them and the server."""
-
-    def __init__(self, app, sites, run_config=None, node_config=None):
-        self.app, self.run_config, self.node_config = app, run_config or {}, node_config or {}
-        self._run = Run.create_empty(next(_run_ids))
-        self.contexts = {}  # by node, for those that are connected
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
         self.sent = []  # (site, message type, header) of each instruction
-        self._inbox = {}
-        self._lock = threading.RLock()  # torch's seed is global, so one site runs at a time
-        TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = self._run.run_id, 1, 1
-        for site in range(sites) if isinstance(sites, int) else sites:
-            self.connect(site)
 
-    def connect(self, site, node=None):
-        """Start a node with empty state. Ids are random, as Flower's are."""
-        node = node or random.SystemRandom().getrandbits(62) + 2
-        key = "partition-id" if isinstance(site, int) else "site-id"
-        config = {key: site, **self.node_config}
-        self.contexts[node] = Context(self._run.run_id, node, config, RecordDict(), self.run_config)
-        return node
+    def deliver(self, site, message, context):
+        self.sent.append((site, message.metadata.message_type, header(message)))
+        return self.respond(site, message, context)
 
-    def disconnect(self, site):
-        return self.contexts.pop(self.context(site).node_id)
+    def respond(self, site, message, context):
+        return self.handle(message, context)
 
-    def context(self, site):
-        return next(each for each in self.contexts.values() if site_of(each) == site)
+    def handle(self, message, context):
+        return super().deliver(site_of(context), message, context)
+
+    def asked(self, site, task):
+        """The rounds in which a site was asked to enrol, or to train."""
+        return [
+            each["round"] for who, _, each in self.sent if (who, each.get("task")) == (site, task)
+        ]
 
     def trained(self, number):
         """The sites that were asked to train in a round."""
@@ -72,53 +54,11 @@ class Federation(Grid):
     def lose(self, lost):
         """Drop the replies to training for which `lost(site, round)` holds. The sites do train."""
 
-        def deliver(site, message, context):
+        def respond(site, message, context):
             reply, asked = self.handle(message, context), header(message)
-            return [] if asked.get("task") == "train" and lost(site, asked["round"]) else [reply]
+            return None if asked.get("task") == "train" and lost(site, asked["round"]) else reply
 
-        self.deliver = deliver
-
-    def handle(self, message, context):
-        try:
-            return self.app(over_the_wire(message), context)
-        except Exception as error:
-            return Message(Error(2, f"{type(error).__name__}: {error}"), reply_to=message)
-
-    def deliver(self, site, message, context):
-        """The replies that the server gets for one message."""
-        return [self.handle(message, context)]
-
-    def push_messages(self, messages):
-        for message in list(messages):
-            message.metadata.__dict__["_message_id"] = uuid.uuid4().hex
-            self._inbox[message.metadata.message_id] = message
-            yield message.metadata.message_id
-
-    def pull_messages(self, message_ids):
-        replies = []
-        with self._lock:
-            for message in filter(None, [self._inbox.pop(each, None) for each in message_ids]):
-                if context := self.contexts.get(message.metadata.dst_node_id):
-                    site = site_of(context)
-                    self.sent.append((site, message.metadata.message_type, header(message)))
-                    replies += map(over_the_wire, self.deliver(site, message, context))
-        return replies
-
-    def send_and_receive(self, messages, *, timeout=None):
-        return self.pull_messages(list(self.push_messages(messages)))
-
-    def get_node_ids(self):
-        return list(self.contexts)
-
-    @property
-    def run(self):
-        return self._run
-
-    def set_run(self, run):
-        self._run = run
-
-    def create_message(self, content, message_type, dst_node_id, group_id, ttl=None):
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+        self.respond = respond
 
 
 def site_of(context):

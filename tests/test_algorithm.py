@@ -23,7 +23,8 @@ def test_every_round_matches_the_paper(api, weighting, init, global_rate):
     federation = problem.federation(api)
 
     def vary_the_cohort(run, number):
-        federation.contexts |= {context.node_id: context for context in away}
+        for context in away:
+            federation.reconnect(context)
         if number:
             own = [flat(read_site_state(federation.context(i)).control) for i in range(6)]
             controls[number] = flat(run.strategy.control), own
@@ -196,14 +197,14 @@ class Decaying(Regression):
 def test_plain_sgd_uploads_the_model_once(api, problem, guard, copies):
     federation, uploads = problem.federation(api), set()
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         reply = federation.handle(message, context)
         if header(message)["task"] == "train":
             records = reply.content.array_records.values()
             arrays = [array.data for record in records for array in record.values()]
             uploads.add(sum(len(data) - 128 for data in arrays) / 8)  # less the .npy headers
-        return [reply]
+        return reply
 
-    federation.deliver = deliver
+    federation.respond = respond
     train(api, federation, problem.initial(), 5, guard=guard)
     assert uploads == {4 * copies}

@@ -20,12 +20,12 @@ def test_the_modes_train_the_same_model_and_report_the_same_lag(api, tmp_path):
         federation = problem.federation(api, anchors=mode, state_dir=tmp_path)
         sent[mode] = sizes = []
 
-        def deliver(site, message, context, federation=federation, sizes=sizes):
+        def respond(site, message, context, federation=federation, sizes=sizes):
             reply = federation.handle(message, context)
             sizes.append(sum(map(len, reply.content.array_records.values())))
-            return [reply]
+            return reply
 
-        federation.deliver = deliver
+        federation.respond = respond
         runs[mode] = train(api, federation, problem.initial(), 4, fraction=0.5, seed=0)
         assert np.array_equal(flat(runs[mode].final), flat(runs["full"].final))
         assert sizes == sent["full"]  # anchors and draws stay at the site

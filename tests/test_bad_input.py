@@ -102,12 +102,12 @@ def test_halves_from_different_apis_stop_the_run(api):
 def test_our_client_refuses_plain_fedavg(api):
     federation, errors = Quadratic().federation(api), []
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         reply = federation.handle(message, context)
         errors.append(reply.error.reason)
-        return [reply]
+        return reply
 
-    federation.deliver = deliver
+    federation.respond = respond
     if api == "message":
         initial = ArrayRecord({"x": Array(np.zeros(1))})
         strategies.FedAvg(fraction_evaluate=0.0).start(federation, initial, 1)
@@ -184,13 +184,13 @@ def test_a_wrong_reply_is_rejected_whole(api, fault, caplog):
     expected = train(api, without, problem.initial(), 3)
     federation = problem.federation(api)
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         reply = federation.handle(message, context)
         if (site, header(message)["round"]) == (1, 2):
             tamper(reply.content)
-        return [reply]
+        return reply
 
-    federation.deliver = deliver
+    federation.respond = respond
     run = train(api, federation, problem.initial(), 3)
     assert any("reply of site '1'" in line and words in line for line in caplog.messages)
     assert [run.metrics[2][f"scaffold/{name}"] for name in ("accepted", "rejected")] == [2, 1]

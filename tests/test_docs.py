@@ -72,7 +72,7 @@ def test_a_conversion_runs_before_and_after(snippet, dropped, end):
     if "server_fn" in names:
         server, client = ServerApp(server_fn=names["server_fn"]), ClientApp(names["client_fn"])
     federation = Federation(client, 4)
-    server(federation, federation.context(0))
+    federation.serve(server)
     assert saved[-1] == pytest.approx(end, abs=1e-4)
 
 

@@ -13,7 +13,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from flwr.app import Context, RecordDict
 
 from examples.fashion.fashion import data
 from examples.lora.lora_app import texts
@@ -32,8 +31,8 @@ def load(name, sites=None, **overrides):
     )
     config = app["config"] | overrides
     sites = sites or config["sites"]
-    federation = Federation(client, sites, config, {"num-partitions": sites})
-    return federation, lambda: server(federation, Context(1, 1, {}, RecordDict(), config))
+    federation = Federation(client, sites, config)
+    return federation, lambda: federation.serve(server)
 
 
 def test_the_guard_keeps_the_gain_on_the_digits(caplog):

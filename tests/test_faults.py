@@ -21,38 +21,36 @@ from .problems import Point, Quadratic, Regression, Slope, flat
 class Chaos:
     """Problem Q under faults, with its own account of what each member's control must be."""
 
-    OF_REPLIES = ("lost", "late", "rerun late", "repeated", "error", "raised")
+    OF_REPLIES = ("lost", "late", "rerun late", "expired", "raised")
     OF_SITES = ("restart", "new_node", "wipe", "corrupt", "back_up", "restore", "grow", "toggle")
 
     def __init__(self, api, weighting, folder):
         self.api, self.weighting, self.folder = api, weighting, folder
         self.problem = Quadratic(examples=[7, 1, 1, 1])
         self.federation = self.problem.federation(api, sites=3, state_dir=folder / "sites")
-        self.federation.deliver = self.deliver
-        self.faults, self.held, self.accepted, self.online = {}, {}, {}, {0, 1, 2}
+        self.federation.respond = self.respond
+        self.faults, self.previous, self.accepted, self.online = {}, {}, {}, {0, 1, 2}
 
-    def deliver(self, site, message, context):
+    def respond(self, site, message, context):
         asked = header(message)
         fault = self.faults.get(site) if asked["round"] > 1 else None
         if fault == "raised":
-            return [Message(Error(2, "The handler raised."), reply_to=message)]
+            return Message(Error(2, "The handler raised."), reply_to=message)
         reply = self.federation.handle(message, context)
-        control = read_site_state(context, self.folder / "sites")
-        late, late_fault = self.held.pop(site, (None, None))
-        if late_fault == "rerun late":  # the old instruction runs last, and its state stays
-            self.federation.handle(late, context)
-        if fault in ("late", "rerun late"):
-            self.held[site] = reply if fault == "late" else message, fault
-        if fault == "error":
-            return [Message(Error(1, "The node is gone."), reply_to=message)]
-        if fault in ("lost", "late", "rerun late"):
-            return []
-        replies = [late] * (late_fault == "late") + [reply] * (1 + (fault == "repeated"))
-        if self.api == "numpy-client":  # its proxies hand on one reply only
-            replies = replies[:1]
-        if asked["task"] == "train" and any(each is reply for each in replies):
-            self.accepted[site] = control.control["x"][0], self.problem.examples[site]
-        return replies
+        state = read_site_state(context, self.folder / "sites")
+        old_message, old_reply = self.previous.get(site, (message, None))
+        self.previous[site] = message, reply
+        if fault == "rerun late":  # an old instruction runs last, and its state stays
+            self.federation.handle(old_message, context)
+        if fault == "late":
+            return old_reply and Message(old_reply.content, reply_to=message)
+        if fault == "expired":
+            self.federation.lose_reply(site)
+        elif fault == "lost":
+            return None
+        elif asked["task"] == "train":
+            self.accepted[site] = state.control["x"][0], self.problem.examples[site]
+        return reply
 
     def check_l5(self, run, number):
         members = [int(site) for site in run.strategy.members]
@@ -72,8 +70,7 @@ class Chaos:
             )
             self.online ^= {site}
         elif fault in ("restart", "new_node") and site in self.online:
-            node = self.federation.disconnect(site).node_id
-            self.federation.connect(site, node if fault == "restart" else None)
+            self.federation.restart(site, same_node_id=fault == "restart")
         elif fault == "grow":
             self.problem.examples[site] += 2
         for path in sorted(self.folder.glob("sites/*/*/state.safetensors"))[site : site + 1]:
@@ -129,7 +126,7 @@ def test_a_lost_reply_equals_not_being_selected(api, caplog):
     context = sparing.context(2)
     absence = {
         1: lambda _: sparing.disconnect(2),
-        2: lambda _: sparing.contexts.update({context.node_id: context}),
+        2: lambda _: sparing.reconnect(context),
     }
     lost = train(api, lossy, problem.initial(), 4)
     spared = train(api, sparing, problem.initial(), 4, after(absence))
@@ -142,7 +139,7 @@ def test_a_lost_reply_equals_not_being_selected(api, caplog):
 def test_a_restart_under_a_new_node_id_changes_nothing(api):
     problem = Regression()
     federation = problem.federation(api)
-    restart = {2: lambda _: (federation.disconnect(1), federation.connect(1))}
+    restart = {2: lambda _: federation.restart(1)}
     run = train(api, federation, problem.initial(), 4, after(restart))
     undisturbed = train(api, problem.federation(api), problem.initial(), 4)
     assert np.array_equal(flat(run.final), flat(undisturbed.final))
@@ -162,16 +159,13 @@ def test_a_broken_node_blocks_nobody_is_asked_less_and_less_and_joins_when_mende
     problem = Quadratic()
     federation = problem.federation(api)
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         broken = site == 3 and header(message)["round"] < 10
-        return [] if broken else [federation.handle(message, context)]
+        return None if broken else federation.handle(message, context)
 
-    federation.deliver = deliver
+    federation.respond = respond
     run = train(api, federation, problem.initial(), 60)
-    tries = [
-        each["round"] for site, _, each in federation.sent if (site, each["task"]) == (3, "enrol")
-    ]
-    assert tries == [1, 2, 4, 8, 16]
+    assert federation.asked(3, "enrol") == [1, 2, 4, 8, 16]
     assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
 
 
@@ -180,11 +174,11 @@ def test_a_round_in_which_no_site_is_present_passes(api):
     federation = problem.federation(api)
 
     def restart_all(_):
-        federation.deliver = lambda *_: []
+        federation.respond = lambda *_: None
         for site in range(4):
-            federation.disconnect(site), federation.connect(site)
+            federation.restart(site)
 
-    events = {2: restart_all, 3: lambda _: delattr(federation, "deliver")}
+    events = {2: restart_all, 3: lambda _: delattr(federation, "respond")}
     run = train(api, federation, problem.initial(), 12, after(events))
     assert run.models[3] == run.models[2] != run.final
 
@@ -232,8 +226,8 @@ def test_a_control_damaged_on_the_server_stops_the_run(api, tmp_path, wiped):
             data = bytearray(path.read_bytes())
             data[-2] ^= 1
             path.write_bytes(data)
-        for context in federation.contexts.values() if wiped else []:
-            context.state.clear()
+        for site in range(4) if wiped else []:
+            federation.restart(site, same_node_id=True)
 
     with pytest.raises(ScaffoldError, match=r"damaged.*Restore"):
         train(api, federation, problem.initial(), 4, after({2: damage}), state_dir=tmp_path)
@@ -273,8 +267,8 @@ def test_a_bound_site_is_served_to_its_own_node_only(api, tmp_path, bound):
     problem, options = Quadratic(), {"bind_nodes": bound, "state_dir": tmp_path}
     federation = problem.federation(api)
     train(api, federation, problem.initial(), 1, **options)
-    federation.connect(2, federation.disconnect(2).node_id)
-    federation.disconnect(3), federation.connect(3)
+    federation.restart(2, same_node_id=True)
+    federation.restart(3)
     train(api, federation, problem.initial(), 2, **options)
     assert federation.trained(2) == ([0, 1, 2] if bound else [0, 1, 2, 3])
 

@@ -108,16 +108,16 @@ def test_under_opacus_the_control_is_made_of_privatised_gradients(api):
             problem.loop(model, optimizer, loader)
         return local.reply(num_examples=len(loader.dataset))
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         reply = federation.handle(message, context)
         controls.append(read_site_state(context).control["weight"])
-        return [reply]
+        return reply
 
     if api == "message":
         app.train()(handle)
     torch.manual_seed(0)
     federation = Federation(app, 2)
-    federation.deliver = deliver
+    federation.respond = respond
     train(api, federation, problem.initial(), 2)
     assert [len(draws) for draws in released] == [3] * 6  # the warm start is accounted for too
     assert_allclose(controls, np.mean(released, axis=1), rtol=0, atol=1e-12)

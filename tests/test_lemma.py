@@ -93,12 +93,12 @@ def test_a_flipped_sign_fails_l1(monkeypatch):
 
 def test_changing_an_unselected_site_fails_l4():
     def meddle(federation):
-        def deliver(site, message, context):
+        def respond(site, message, context):
             if header(message)["task"] == "train":
                 federation.handle(message, federation.context((site + 1) % 4))
-            return [federation.handle(message, context)]
+            return federation.handle(message, context)
 
-        federation.deliver = deliver
+        federation.respond = respond
 
     with pytest.raises(AssertionError, match="L4 fails"):
         check_exact_lines("message", 4, 0.25, *EXAMPLE[3:], meddle)

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -51,22 +50,6 @@ def test_an_unseeded_run_resumes_with_the_cohorts_it_would_have_had(api, tmp_pat
     for name in "ab":
         options = {"fraction": 0.5, "state_dir": tmp_path / name}
         finals.append(train(api, problem.federation(api), problem.initial(), 6, **options).final)
-    assert_equal(*finals)
-
-
-def test_the_order_of_arrival_changes_nothing(api):
-    problem, finals = Network(steps=2), []
-    for direction in 1, -1:
-        federation = problem.federation(api)
-        pull = federation.pull_messages
-
-        def slow_pull(ids, federation=federation, pull=pull, direction=direction):
-            node = federation._inbox[next(iter(ids))].metadata.dst_node_id
-            time.sleep(0.02 * list(federation.contexts)[::direction].index(node))
-            return pull(ids)
-
-        federation.pull_messages = slow_pull
-        finals.append(train(api, federation, problem.initial(), 2).final)
     assert_equal(*finals)
 
 

@@ -43,12 +43,12 @@ def test_nodes_that_connect_during_the_warm_start_are_part_of_it(api):
     problem = Quadratic()
     federation = problem.federation(api, sites=[0])
 
-    def deliver(site, message, context):
-        if len(federation.contexts) < 4:
-            federation.connect(len(federation.contexts))
-        return [federation.handle(message, context)]
+    def respond(site, message, context):
+        if len(federation.get_node_ids()) < 4:
+            federation.connect(len(federation.get_node_ids()))
+        return federation.handle(message, context)
 
-    federation.deliver = deliver
+    federation.respond = respond
     train(api, federation, problem.initial(), 1)
     assert federation.trained(1) == [0, 1, 2, 3]
 
@@ -57,13 +57,13 @@ def test_evaluation_gets_the_model_and_nothing_else(api):
     problem, sizes = Regression(), []
     federation = problem.federation(api)
 
-    def deliver(site, message, context):
+    def respond(site, message, context):
         if message.metadata.message_type == "evaluate":
             assert not header(message)
             sizes.append([len(record) for record in message.content.array_records.values()])
-        return [federation.handle(message, context)]
+        return federation.handle(message, context)
 
-    federation.deliver = deliver
+    federation.respond = respond
     run = train(api, federation, problem.initial(), 2, fraction_evaluate=1.0)
     assert sizes == [[2]] * 12
     inputs, targets = map(np.concatenate, zip(*map(problem.data, range(6)), strict=True))

@@ -10,7 +10,7 @@ from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError, refuse_rewriters
+from .._core.errors import ScaffoldError
 from .._core.messages import Instruction
 from .._site.audit import Audit, audit
 from .._site.state import SiteStore, StateDir
@@ -22,6 +22,7 @@ from .._torch.hooks import innermost, intercept
 from .._torch.local import LocalRound
 from .._torch.tensors import assign, to_array
 from . import wire
+from .compatibility import refuse_rewriters
 
 Scalars = dict[str, Scalar]
 

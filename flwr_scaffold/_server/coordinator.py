@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from .._core.algorithm import Arrays
-from .._core.errors import PAIRING, ScaffoldError, refuse_rewriters
+from .._core.errors import PAIRING, ScaffoldError
 from .._core.storage import fingerprint
+from .._flower.compatibility import refuse_rewriters
 from . import history
 from .alarm import DivergenceAlarm
 from .checkpoint import CONTROLS, Progress, StateFolder

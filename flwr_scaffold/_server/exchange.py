@@ -1,14 +1,13 @@
 """The server's view of the network, and the count of what came back over it."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._core.errors import PAIRING, explain_rewriter
 from .._core.messages import Instruction, Reply
+from .._flower.compatibility import cause_of
 
 logger = logging.getLogger("flwr.scaffold")
 
@@ -22,11 +21,7 @@ class Failure:
 
     @classmethod
     def from_error(cls, text: str) -> "Failure":
-        if "ScaffoldError: " in text:  # the site has said it all, below a traceback
-            return cls(text.rsplit("ScaffoldError: ", 1)[1].splitlines()[0])
-        if re.search(r"KeyError.*'(fitins.parameters|arrays|config)'", text):
-            return cls(f"The node's ClientApp is written for Flower's other API. {PAIRING}")
-        return cls(explain_rewriter(text) or text)
+        return cls(cause_of(text))
 
 
 Requests = Iterable[tuple[int, Instruction]]
