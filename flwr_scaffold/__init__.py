@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ._core.errors import ScaffoldError
 from ._flower.legacy_strategy import ScaffoldStrategy
-from ._site.state import read_site_state
+from ._flower.store import read_site_state
 
 if TYPE_CHECKING:
     from ._flower.legacy_client import ScaffoldClient

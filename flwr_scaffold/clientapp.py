@@ -1,30 +1,32 @@
-"""SCAFFOLD around your own training loop, in Flower's Message API."""
+"""A site's half of SCAFFOLD: a mod for any FedAvg app, or a block around your own loop."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import torch
 from flwr.app import Context, Message, MetricRecord
 
-from ._core.errors import ScaffoldError
-from ._core.messages import Instruction
 from ._flower import wire
 from ._flower.compatibility import refuse_rewriters
-from ._site.state import SiteStore, StateDir
-from ._site.turn import check_anchors
-from ._torch.local import LocalRound
+from ._flower.handler import correct_gradients
+from ._flower.mod import ScaffoldMod
+from ._flower.store import SiteStore, StateDir
+from ._site.round import check_anchors
 
-__all__ = ["correct_drift"]
+if TYPE_CHECKING:
+    import torch
+
+    from ._torch.session import Session
+
+__all__ = ["ScaffoldMod", "correct_drift", "correct_gradients"]
 
 
 @contextmanager
 def correct_drift(
     message: Message,
     context: Context,
-    model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    model: "torch.nn.Module",
+    optimizer: "torch.optim.Optimizer",
     *,
     anchors: Literal["full", "summary", "off"] = "summary",
     state_dir: StateDir = None,
@@ -38,46 +40,41 @@ def correct_drift(
     The first time a node is asked, the block runs with the parameters held still, and its mean
     gradient becomes the site's first control.
 
-    Parameters
-    ----------
-    anchors
-        What to keep of the points at which gradients were taken: a "summary" that gives the
-        control lag, the "full" record with each gradient, or nothing ("off").
-    state_dir
-        A folder for the site's state, which otherwise lives in ``context.state``.
+    ``anchors`` and ``state_dir`` are as for ``ScaffoldMod``.
     """
+    from ._torch.session import Session  # the rest of this module works without torch
+
     refuse_rewriters()
-    instruction = wire.from_content(Instruction, message.content)
+    instruction = wire.from_content(wire.INSTRUCTION, message.content)
     store = SiteStore(context, state_dir)
     check_anchors(anchors, store)
-    local = Local(message, LocalRound(instruction, store, model, optimizer, anchors))
-    with local._round.steps():
-        yield local
-    local._finished = True
+    session = Session(instruction, store, model, optimizer, anchors=anchors)
+    with session.steps():
+        yield Local(message, session)
 
 
 class Local:
     """What ``correct_drift`` yields."""
 
-    def __init__(self, message: Message, local_round: LocalRound) -> None:
-        self._message, self._round, self._finished = message, local_round, False
+    def __init__(self, message: Message, session: "Session") -> None:
+        self._message, self._session = message, session
 
     @property
     def enrolling(self) -> bool:
         """Whether this is the pass with the parameters held, which a loop may cut short."""
-        return self._round.enrolling
+        return self._session.enrolling
 
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> Message:
         """The message to return. ``num_examples`` is the size of the site's data: its weight."""
-        if not self._finished:
-            raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
+        reply = self._session.finished()
         values = {**(metrics or {}), "num-examples": num_examples}
-        record = MetricRecord({name: _plain(value) for name, value in values.items()})
-        content = wire.Encoder().content(self._round.reply())
-        content["metrics"] = record
+        if self.enrolling and not self._session.gives_control:
+            values = {}  # the server has no use for them
+        content = wire.Encoder().content(reply)
+        content["metrics"] = MetricRecord({name: _plain(value) for name, value in values.items()})
         return Message(content, reply_to=self._message)
 
 
 def _plain(value: Any) -> Any:
     """MetricRecord refuses NumPy's and torch's numbers."""
-    return value.tolist() if isinstance(value, np.generic | np.ndarray | torch.Tensor) else value
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,27 +1,34 @@
 """SCAFFOLD as a strategy of Flower's Message API."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
-from ._core.errors import ScaffoldError
+from ._core.algorithm import NDArray
+from ._core.codec import Bits
+from ._core.errors import ScaffoldError, logger
+from ._core.messages import Init, Trained
 from ._flower import wire
+from ._flower.compatibility import refuse_rewriters
 from ._flower.links import GridLink
-from ._server.base import StrategyBase
-from ._server.coordinator import Coordinator
-from ._server.exchange import logger
-from ._server.settings import Init, Settings, Weighting, check_sampling
+from ._flower.secagg import SecureGridLink
+from ._flower.strategy import StrategyBase, cohort_size, refuse_other_strategies, sampling
+from ._server.run import Run
+from ._server.settings import ServerOptimizer, Settings, Weighting, check_sampling
 
 __all__ = ["Scaffold"]
 
+_TRAINING = "configure_train", "aggregate_train"
+
 
 class Scaffold(StrategyBase, FedAvg):
-    """SCAFFOLD (Karimireddy et al., 2020), for sites that train under ``correct_drift``.
+    """SCAFFOLD (Karimireddy et al., 2020), for sites under ``ScaffoldMod`` or ``correct_drift``.
 
     Each site adds c − c_i to its gradients, where its control c_i is the mean gradient of its
     last round and c is the mean of all sites' controls::
@@ -34,20 +41,34 @@ class Scaffold(StrategyBase, FedAvg):
     Parameters
     ----------
     server_learning_rate
-        The global step: x += server_learning_rate · mean of (y − x).
+        The global step: x += server_learning_rate · mean of (y − x). It is 1, or 0.01 for Adam.
+    server_momentum
+        Nesterov momentum on the mean update. 0.7 suits networks on data that differs by site.
+    server_optimizer
+        "adam" takes the global step as FedAdam does.
+    average
+        Evaluate and return a running average of the global models.
+    controls
+        False is FedAvg with the same cohorts, history and options, to compare with.
     weighting
         "examples" minimises the same loss as FedAvg. "uniform" counts every site alike.
     init
-        A site's first control: its "gradient" at the model it first sees, or "zeros".
+        A site's first control: its "gradient" at the model it first sees, or "zeros". A site
+        under the mod gets it from its first round instead.
     guard
         Scale the correction down where a site's gradient no longer bears its control out.
-        Neural networks under label skew need this with SGD.
+        "auto" does so for networks, which may otherwise collapse. False is the paper's algorithm.
+    bits
+        8 or 4: quantise the updates and the controls. The global model stays exact.
+    secure_aggregation
+        Let the server see only sums. Sites need ``ScaffoldMod(secure_aggregation=True)``.
+        Federated evaluation is in the clear, so it is then off unless ``fraction_evaluate`` is set.
     seed
         Fixes which sites are sampled in each round.
     state_dir
         A folder for the checkpoint and the history. A run resumes from what it finds there.
     retire_after
-        Drop a site from c after this many rounds in which it was offline or asked in vain.
+        Forget a site after this many rounds in which it was offline or asked in vain.
     bind_nodes
         Tie each site to the node that first enrolled it. Set it under SuperNode authentication,
         where a node keeps its id: no other node is then sent that site's control.
@@ -56,21 +77,50 @@ class Scaffold(StrategyBase, FedAvg):
     def __init__(
         self,
         *,
-        server_learning_rate: float = 1.0,
+        server_learning_rate: float | None = None,
+        server_momentum: float = 0.0,
+        server_optimizer: ServerOptimizer = "sgd",
+        average: bool = False,
+        controls: bool = True,
         weighting: Weighting = "examples",
         init: Init = "gradient",
-        guard: bool = False,
+        guard: bool | Literal["auto"] = "auto",
+        bits: Bits = None,
+        secure_aggregation: bool = False,
         seed: int | None = None,
         state_dir: str | PathLike[str] | None = None,
         retire_after: int | None = None,
         bind_nodes: bool = False,
         **fedavg: Any,
     ) -> None:
-        self._settings = Settings.model_validate(locals())
-        super().__init__(**fedavg)
+        refuse_other_strategies(type(self), Scaffold, FedAvg, _TRAINING)
+        settings = Settings(
+            server_learning_rate=server_learning_rate,
+            server_momentum=server_momentum,
+            server_optimizer=server_optimizer,
+            average=average,
+            controls=controls,
+            weighting=weighting,
+            init=init,
+            guard=guard,
+            bits=bits,
+            secure_aggregation=secure_aggregation,
+            seed=seed,
+            state_dir=state_dir,  # type: ignore[arg-type]
+            retire_after=retire_after,
+            bind_nodes=bind_nodes,
+        )
+        if secure_aggregation and fedavg.setdefault("fraction_evaluate", 0.0):
+            logger.warning("Evaluation is not secure: the server sees each site's metrics for it.")
+        super().__init__(settings, **fedavg)
         check_sampling(self, "train", "nodes")
-        self._timeout: float | None = 3600
         self._averages_metrics = not fedavg.get("train_metrics_aggr_fn")
+        self._timeout: float | None = 3600
+        self._keys: list[str] = []  # the user's names for the arrays
+        self._train_link: GridLink | None = None
+        self._instructions: list[Message] = []  # when a caller sends them
+        # The checkpoint must hold what a subclass returns, so the commit goes around its method.
+        self.aggregate_train = partial(self._then_commit, self.aggregate_train)  # type: ignore[method-assign]
 
     def summary(self) -> None:
         logger.info("\t├──> SCAFFOLD: %s", self._settings)
@@ -88,8 +138,8 @@ class Scaffold(StrategyBase, FedAvg):
     ) -> Result:
         """Train until ``num_rounds`` rounds are done, counting those in ``state_dir``.
 
-        The arguments and the result are FedAvg's. Unlike Flower's loop, this one can resume, and
-        it holds one reply at a time.
+        The arguments and the result are FedAvg's. Unlike Flower's loop, this one takes replies
+        as they come, and holds few at a time.
         """
         if num_rounds < 1:
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
@@ -98,7 +148,12 @@ class Scaffold(StrategyBase, FedAvg):
         self.summary()
         self._timeout = timeout
         run = self._open_on(initial_arrays)
-        result = Result(self._arrays() if run.progress.round else initial_arrays)
+        if run.resumed > num_rounds:
+            raise ScaffoldError(
+                f"state_dir {self._settings.state_dir} already holds {run.resumed} rounds. "
+                f"num_rounds is the total, so it cannot be {num_rounds}."
+            )
+        result = Result(self._result() if run.resumed else initial_arrays)
 
         def keep(number: int, kind: str, metrics: MetricRecord | None) -> dict[int, MetricRecord]:
             if metrics is None:
@@ -111,76 +166,135 @@ class Scaffold(StrategyBase, FedAvg):
             metrics = evaluate_fn(number, result.arrays) if evaluate_fn else None
             result.evaluate_metrics_serverapp |= keep(number, "central", metrics)
 
-        with run.working():
-            if run.progress.round > num_rounds:
-                raise ScaffoldError(
-                    f"state_dir {self._settings.state_dir} already holds {run.progress.round} "
-                    f"rounds. num_rounds is the total, so it cannot be {num_rounds}."
-                )
-            evaluate_centrally(run.progress.round)
-            for number in range(run.progress.round + 1, num_rounds + 1):
+        with run.locked():
+            evaluate_centrally(run.resumed)
+            for number in range(run.resumed + 1, num_rounds + 1):
+                if run.stopped:
+                    break
                 logger.info("[ROUND %d/%d]", number, num_rounds)
-                messages = self.configure_train(number, result.arrays, train_config, grid)
-                result.arrays, metrics = self.aggregate_train(number, self._link.send(messages))
-                result.train_metrics_clientapp[number] = metrics
+                arrays, metrics = self._train(number, result.arrays, train_config, grid)
+                result.arrays = result.arrays if arrays is None else arrays
+                result.train_metrics_clientapp |= {} if metrics is None else {number: metrics}
 
                 messages = self.configure_evaluate(number, result.arrays, evaluate_config, grid)
-                evaluated = self.aggregate_evaluate(number, list(self._link.send(messages)))
+                evaluated = self.aggregate_evaluate(number, list(self._link(grid).send(messages)))
                 result.evaluate_metrics_clientapp |= keep(number, "federated", evaluated)
                 evaluate_centrally(number)
-        run.rest()
         return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        run = self._opened or self._open_on(arrays)
-        config["server-round"] = server_round
-        configs = {self.configrecord_key: config}
-        self._link = GridLink(grid, configs, self.weighted_by_key, self._timeout)
-        available = max(self.min_available_nodes, self.min_train_nodes)
-        with run.working():
-            model = wire.from_record(arrays)
-            return list(self._link.encode(run.begin(server_round, model, self._link, available)))
+        if not self._opened or (server_round == 1 and self._opened.state.round):
+            self._open_on(arrays)  # a loop other than ours is starting
+        messages = self._begin(server_round, arrays, config, grid)
+        with self._run.ending_on_error():
+            self._instructions = list(messages)
+        return list(self._instructions)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord, MetricRecord]:
-        with self._run.working():
-            reports = self._run.collect(self._link.decode(replies), self._link)
-            reported = [each for _, each in reports]
-            if self._averages_metrics:
-                reported = _comparable(reported)
-            contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
-            of_sites = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if reports else {}
-            ours, silence = self._run.commit(of_sites)
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        run, link = self._run, self._train_link
+        if not (run.round and link):
+            return self._result(), None
+        link.remember(self._instructions)
+        self._instructions = []
+        ours = run.aggregate(run.round, link.decode(replies, Trained))
+        reported = [metrics for _, metrics in run.round.report.site_metrics]
+        if self._averages_metrics:
+            reported = _comparable(reported)
+        contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
+        of_sites = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else {}
         if of_sites:
             logger.info("Round %d, training: %s", server_round, of_sites)
-        metrics = {**of_sites, **ours, "scaffold/rounds-since-heard": list(silence.values())}
-        return self._arrays(), MetricRecord(metrics)
+        silence = {"scaffold/rounds-since-heard": list(run.silence().values())}
+        return self._result(), MetricRecord({**of_sites, **ours, **silence})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if self._run.passes_over(server_round) or not self.fraction_evaluate:
+            return []
         config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        nodes = self._run.evaluators(self._link, self.fraction_evaluate, self.min_evaluate_nodes)
+        nodes = self._run.evaluators(
+            self._link(grid),
+            lambda sites: cohort_size(sites, self.fraction_evaluate, self.min_evaluate_nodes),
+        )
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
 
-    def _open_on(self, arrays: ArrayRecord) -> Coordinator:
+    def _train(
+        self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """A subclass gets lists, as it does from FedAvg. Otherwise messages pass one by one."""
+        configure, aggregate = (getattr(type(self), m) is getattr(Scaffold, m) for m in _TRAINING)
+        with self._run.ending_on_error():
+            begin = self._begin if configure else self.configure_train
+            messages = begin(number, arrays, config, grid)
+            replies = (self._train_link or self._link(grid)).send(messages)
+            return self.aggregate_train(number, replies if aggregate else list(replies))
+
+    def _begin(
+        self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        refuse_rewriters()
+        run = self._run
+        if run.passes_over(number):
+            return []
+        check_sampling(self, "train", "nodes")
+        run.sampling = sampling(self.fraction_train, self.min_train_nodes)
+        config["server-round"] = number
+        link = self._train_link = self._link(grid, {self.configrecord_key: config})
+        requests = run.begin(
+            number,
+            self._arrays(arrays),
+            link,
+            lambda sites: cohort_size(sites, self.fraction_train, self.min_train_nodes),
+            max(self.min_available_nodes, self.min_train_nodes),
+        )
+        return link.encode(requests)
+
+    def _then_commit(
+        self, aggregate: Any, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        run = self._run
+        before = list(run.state.model.result.values())
+        with run.ending():
+            arrays, metrics = aggregate(server_round, replies)
+            run.commit(before if arrays is None else self._arrays(arrays), metrics or {})
+        return arrays, metrics
+
+    def _open_on(self, arrays: ArrayRecord) -> Run:
         if not (isinstance(arrays, ArrayRecord) and arrays):
             raise ValueError("initial_arrays must be the model: ArrayRecord(model.state_dict()).")
         self._keys = list(arrays)
         return self._open(wire.from_record(arrays), self.fraction_train, self.min_train_nodes)
 
-    def _arrays(self) -> ArrayRecord:
-        return wire.to_record(dict(zip(self._keys, self._run.model.values(), strict=True)))
+    def _link(self, grid: Grid, configs: dict[str, ConfigRecord] | None = None) -> GridLink:
+        kind = SecureGridLink if self._settings.secure_aggregation else GridLink
+        return kind(
+            grid,
+            configs or {},
+            model_key=self.arrayrecord_key,
+            weight_key=self.weighted_by_key,
+            timeout=self._timeout,
+        )
+
+    def _arrays(self, record: ArrayRecord) -> list[NDArray]:
+        keys = self._keys if record.keys() == set(self._keys) else list(record)
+        return [wire.view(record[key].data) for key in keys]
+
+    def _result(self) -> ArrayRecord:
+        result = self._run.state.model.result.values()
+        return wire.to_record(dict(zip(self._keys, result, strict=True)))
 
 
 def _comparable(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Flower's mean counts a missing metric as 0, and raises on lists of different lengths."""
     shapes = [{(name, np.shape(value)) for name, value in each.items()} for each in reports]
-    uneven = {name for each in shapes for name, _ in each.difference(set.intersection(*shapes))}
+    common = set.intersection(*shapes) if shapes else set()
+    uneven = {name for each in shapes for name, _ in each - common}
     for name in sorted(uneven):
         logger.warning("The metric %r is left out: not every site reports it alike.", name)
     return [{name: each[name] for name in each if name not in uneven} for each in reports]

@@ -12,7 +12,8 @@ from flwr_scaffold import ScaffoldStrategy
 from flwr_scaffold.serverapp import Scaffold
 from flwr_scaffold.testing import InProcessGrid
 
-APIS = ["numpy-client", "message"]
+STRATEGIES = {"numpy-client": ScaffoldStrategy, "message": Scaffold}
+APIS = list(STRATEGIES)
 
 
 def header(message):
@@ -23,15 +24,25 @@ def header(message):
     return {}
 
 
+def edit_header(content, edit):
+    for record in content.config_records.values():
+        for key in {"header", "scaffold"} & set(record):
+            record[key] = edit(record[key])
+
+
 class Federation(InProcessGrid):
     """Keeps a record of the instructions. Replace `respond` to put faults in the replies' way."""
 
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
         self.sent = []  # (site, message type, header) of each instruction
+        self.models = {}  # by round: what the sites were given to train
 
     def deliver(self, site, message, context):
-        self.sent.append((site, message.metadata.message_type, header(message)))
+        self.sent.append((site, message.metadata.message_type, asked := header(message)))
+        if asked.get("task") == "train" and asked["round"] not in self.models:
+            arrays = next(iter(message.content.array_records.values())).to_numpy_ndarrays()
+            self.models[asked["round"]] = dict(zip(asked["names"]["model"], arrays, strict=False))
         return self.respond(site, message, context)
 
     def respond(self, site, message, context):
@@ -79,21 +90,24 @@ class Training:
     def __post_init__(self):
         options = dict(self.options)
         fraction, evaluate = options.pop("fraction", 1.0), options.pop("fraction_evaluate", 0.0)
+        kind = options.pop("kind", STRATEGIES[self.api])
         if self.api == "message":
-            minimums = dict.fromkeys(["min_train_nodes", "min_evaluate_nodes"], 1)
-            self.strategy = Scaffold(
+            minimums = dict.fromkeys(
+                ["min_train_nodes", "min_evaluate_nodes", "min_available_nodes"], 1
+            )
+            self.strategy = kind(
                 fraction_train=fraction,
                 fraction_evaluate=evaluate,
-                min_available_nodes=1,
                 **minimums | options,
             )
         else:
-            minimums = dict.fromkeys(["min_fit_clients", "min_evaluate_clients"], 1)
-            self.strategy = ScaffoldStrategy(
+            minimums = dict.fromkeys(
+                ["min_fit_clients", "min_evaluate_clients", "min_available_clients"], 1
+            )
+            self.strategy = kind(
                 initial_parameters=ndarrays_to_parameters(list(self.initial.values())),
                 fraction_fit=fraction,
                 fraction_evaluate=evaluate,
-                min_available_clients=1,
                 evaluate_fn=lambda number, arrays, _: self._observe(number, arrays),
                 on_fit_config_fn=lambda number: {"server-round": number},
                 **minimums | options,

@@ -12,8 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_scaffold import ScaffoldClient
-from flwr_scaffold.clientapp import correct_drift
+from flwr_scaffold.clientapp import ScaffoldMod, correct_drift, correct_gradients
 
+from .fedavg import fedavg_app
 from .federation import Federation, site_of
 
 
@@ -57,6 +58,18 @@ class Problem:
         return Seeded(
             context, model, self.loader(site), self.loss, optimizer, steps=self.steps, **options
         )
+
+    def fit(self, site, number, arrays):
+        """A plain FedAvg site's round."""
+        model, loader = self.model(), self.loader(site)
+        self.seed(site, number)
+        model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, arrays), strict=True)))
+        self.loop(model, self.optimizer(model), loader)
+        return arrays_of(model), len(loader.dataset)
+
+    def modded(self, api, sites=None, **options):
+        app = fedavg_app(self.fit, api, [ScaffoldMod(**options)])
+        return Federation(app, self.sites if sites is None else sites)
 
     def app(self, api, mods=None, **options):
         if api == "numpy-client":
@@ -118,6 +131,18 @@ class Quadratic(Problem):
     def loss(outputs, centres):
         curvatures, x = outputs
         return (curvatures * (x - centres) ** 2).mean() / 2
+
+    def fit_by_hand(self, site, number, arrays):
+        """A site without torch."""
+        (x,) = arrays
+        for _ in range(self.steps):
+            (gradient,) = correct_gradients([self.curvatures[site] * (x - self.centres[site])])
+            x = x - self.rate * gradient
+        return {"x": x}, self.examples[site]
+
+    def in_numpy(self, api, sites=None, **options):
+        app = fedavg_app(self.fit_by_hand, api, [ScaffoldMod(**options)])
+        return Federation(app, self.sites if sites is None else sites)
 
     def optimum(self, sites=None, weighting="examples"):
         sites = list(range(self.sites) if sites is None else sites)

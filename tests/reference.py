@@ -20,3 +20,20 @@ def scaffold(x, gradient, weights, cohorts, steps, rate, global_rate=1.0, warm_s
             controls[i] = new_control
         x, c = x + global_rate * dx, c + dc
         yield x, c, list(controls)
+
+
+def from_first_rounds(x, gradient, weights, cohorts, steps, rate):
+    """Yield x after each round, where a site's first round is uncorrected and gives its control."""
+    weights, controls = np.array(weights, float), {}
+    for cohort in cohorts:
+        known = list(controls)
+        c = np.average([controls[i] for i in known], 0, weights[known]) if known else 0
+        ends = []
+        for i in cohort:
+            y, own = x, controls.get(i, c)
+            for k in range(steps):
+                y = y - rate * (gradient(i, y, k) - own + c)
+            controls[i] = own - c + (x - y) / (steps * rate)
+            ends.append(y)
+        x = np.average(ends, 0, weights[cohort])
+        yield x

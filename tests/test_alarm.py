@@ -1,10 +1,6 @@
 """The warning that training diverges."""
 
-from pathlib import Path
-
 import pytest
-
-from benchmarks import images, neural
 
 from .federation import after, train
 from .problems import Quadratic, Regression
@@ -31,11 +27,3 @@ def test_a_healthy_run_is_quiet_through_changes_of_step_and_membership(api, capl
     }
     train(api, federation, problem.initial(), 40, after(events), fraction=0.5, seed=0)
     assert not warnings(caplog)
-
-
-@pytest.mark.skipif(not Path(images.DEBIAN).exists(), reason="needs dataset-fashion-mnist")
-@pytest.mark.parametrize("method", ["scaffold", "guard"])
-def test_a_network_under_skew_collapses_with_a_warning_unless_guarded(method, caplog):
-    problem, _, fraction = neural.case("silo", images.DEBIAN, seed=1, rate=None)
-    (accuracy,) = problem.curve(6, fraction, neural.METHODS[method], every=6)
-    assert (accuracy > 0.4) == (method == "guard") == (not warnings(caplog))

@@ -18,7 +18,7 @@ from flwr_scaffold import ScaffoldClient, ScaffoldError, ScaffoldStrategy
 from flwr_scaffold.serverapp import Scaffold
 
 from .fedavg import fedavg_app
-from .federation import APIS, Federation, Training, header, train
+from .federation import APIS, Federation, Training, edit_header, header, train
 from .problems import Quadratic, Regression, flat
 
 ZERO = ndarrays_to_parameters([np.zeros(1)])
@@ -36,6 +36,10 @@ ZERO = ndarrays_to_parameters([np.zeros(1)])
         ("state_dir", ""),
         ("state_dir", 3),
         ("retire_after", 0),
+        ("server_momentum", 1),
+        ("server_optimizer", "yogi"),
+        ("average", "yes"),
+        ("bits", 2),
         ("fraction", 0.0),
         ("fraction", 25),
         ("fraction_evaluate", -1),
@@ -89,8 +93,13 @@ def test_wrong_client_arguments_raise_at_construction(node_config, arguments, wo
 @pytest.mark.parametrize("client_api", APIS)
 def test_a_fedavg_client_stops_the_run(api, client_api):
     problem = Quadratic()
-    with pytest.raises(ScaffoldError, match=r"(?s)No site could enrol.*with ScaffoldClient"):
-        train(api, Federation(fedavg_app(problem, client_api), 4), problem.initial(), 1)
+    with pytest.raises(ScaffoldError, match=r"(?s)No site could enrol.*ScaffoldMod"):
+        train(
+            api,
+            Federation(fedavg_app(lambda *_: ({"x": np.zeros(1)}, 1), client_api), 4),
+            problem.initial(),
+            1,
+        )
 
 
 def test_halves_from_different_apis_stop_the_run(api):
@@ -115,13 +124,7 @@ def test_our_client_refuses_plain_fedavg(api):
         strategy = legacy.FedAvg(initial_parameters=ZERO, fraction_evaluate=0.0)
         start_grid(grid=federation, strategy=strategy)
     assert len(errors) == 4
-    assert all("plain FedAvg" in each and "Use ScaffoldStrategy" in each for each in errors)
-
-
-def edit_header(content, edit):
-    for record in content.config_records.values():
-        for key in {"header", "scaffold"} & set(record):
-            record[key] = edit(record[key])
+    assert all("plain FedAvg" in each and "use ScaffoldStrategy" in each for each in errors)
 
 
 def edit_array(index, edit):
@@ -157,6 +160,15 @@ def set_field(**fields):
     return lambda content: edit_header(content, lambda text: json.dumps(json.loads(text) | fields))
 
 
+def set_header(text):
+    return lambda content: edit_header(content, lambda _: text)
+
+
+def break_npy_header(content):
+    array = next(iter(next(iter(content.array_records.values())).values()))
+    array.data = array.data.replace(b"}", b"(", 1)
+
+
 TAMPERINGS = {
     "name": (rename, "unexpected control delta for 'offset'"),
     "shape": (edit_array(0, np.ravel), "'weight' is float64[3], not float64[1, 3]"),
@@ -167,9 +179,18 @@ TAMPERINGS = {
     "changed update": (edit_array(2, lambda array: array / 2), "changed after training"),
     "zero weight": (set_weight(0), "weight is 0"),
     "negative weight": (set_weight(-4), "weight is -4"),
+    "weight past float32": (set_weight(1e39), "weight is 1e+39"),
+    "weight past its square": (set_weight(1e160), "weight is 1e+160"),
+    "tiny weight": (set_weight(1e-320), "weight is 1e-320"),
+    "huge step sum": (set_field(step_sums={"bias": 1e300}), "unexpected update for 'bias'"),
+    "huge lag": (set_field(lag=1e308), "malformed"),
+    "deep header": (set_header("[" * 2000 + "]" * 2000), "malformed"),
+    "long header": (set_header(" " * 16_000_001), "more than 16,000,000 characters"),
+    "long site id": (set_field(site="x" * 10_001), "at most 10000 characters"),
+    "broken npy header": (break_npy_header, "broken header"),
     "truncated": (truncate, "malformed"),
     "bad header": (set_field(gate="wide"), "malformed"),
-    "newer format": (set_field(format=2), "Upgrade flwr-scaffold"),
+    "newer format": (set_field(format=3), "Upgrade flwr-scaffold"),
 }
 
 

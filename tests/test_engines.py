@@ -13,9 +13,13 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from examples.deployment import Deployment
 from examples.hospitals import demo
 from examples.hospitals.hospitals import records
 from examples.launch import Flower, RunFailedError
+from examples.sensors.sensors import client_app as sensors
+from examples.sensors.sensors import server_app as sensors_server
+from flwr_scaffold.testing import InProcessGrid
 
 from .test_hospitals import in_process
 
@@ -80,7 +84,7 @@ def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path):
     assert json.loads((tmp_path / "scaffold.json").read_text())[-1] > 0.8
 
 
-def test_the_message_api_trains_resumes_and_fails_aloud(tmp_path):
+def test_the_mod_trains_resumes_and_fails_aloud(tmp_path):
     labels = np.arange(400, dtype=np.uint8) % 4
     images = np.random.default_rng(0).integers(0, 60, (400, 28, 28), np.uint8)
     images[np.arange(400), 7 * labels] = 255  # the bright row gives the label away
@@ -91,12 +95,13 @@ def test_the_message_api_trains_resumes_and_fails_aloud(tmp_path):
             path.write_bytes(gzip.compress(header + array.tobytes()))
 
     config = {"sites": 4, "sites-per-round": 3, "data": str(tmp_path), "output": str(tmp_path)}
+    config["average"] = False
     with Flower() as flower:
         app = ROOT / "examples" / "fashion"
         flower.run(app, {**config, "rounds": 4}, 4)
         log = flower.run(app, {**config, "rounds": 10}, 4)
-        with pytest.raises(RunFailedError, match="is from a run with guard=True"):
-            flower.run(app, {**config, "guard": False}, 4)
+        with pytest.raises(RunFailedError, match="already holds 10 rounds"):
+            flower.run(app, {**config, "rounds": 5}, 4)
     assert "Resuming after round 4" in log and "round 10: accuracy 100.0%" in log
     counter = load_file(tmp_path / "scaffold" / "model.safetensors")["1.num_batches_tracked"]
     assert (counter.dtype, counter.shape, counter) == (np.int64, (), 10 * 4)
@@ -108,10 +113,30 @@ def test_a_real_deployment_gives_the_same_model_as_one_process(tmp_path):
         features = records.CENTRE + records.SCALE * random.normal(shift / 4, 1, (20 + shift, 10))
         rest = random.integers(0, 2, (len(features), 4))
         np.savetxt(records.file_of(hospital, tmp_path), np.c_[features, rest], delimiter=",")
-    demo.deploy({"rounds": 2, "data": str(tmp_path), "output": str(tmp_path)})
+    demo.deploy({"rounds": 2, "secure": False, "data": str(tmp_path), "output": str(tmp_path)})
     model = list(json.loads((tmp_path / "model.json").read_text()).values())
     np.testing.assert_allclose(model, in_process(tmp_path, 2), rtol=0, atol=1e-12)
     history = (tmp_path / "state" / "history.jsonl").read_text().splitlines()
     assert [(each["accepted"], each["repaired"]) for each in map(json.loads, history)] == [
         (records.HOSPITALS, [])
     ] * 2
+
+
+def test_the_mod_and_flowers_own_loop_in_a_real_deployment(tmp_path):
+    app = shutil.copytree(ROOT / "examples" / "sensors", tmp_path / "app")
+    server = app / "sensors" / "server_app.py"
+    ours = server.read_text()
+    server.write_text(ours.replace("strategy.start(", "super(Scaffold, strategy).start("))
+    assert server.read_text() != ours
+    config = {"rounds": 2, "sites": 2, "controls": True}
+    with Deployment() as deployment:
+        deployment.start_superlink()
+        for site in range(2):
+            deployment.start_supernode(f"device-{site}", {"partition-id": site})
+        deployment.run(app, {**config, "output": str(tmp_path / "deployed")})
+    grid = InProcessGrid(sensors.app, 2, {**config, "output": str(tmp_path / "here")})
+    grid.serve(sensors_server.app)
+    deployed, here = (
+        load_file(tmp_path / each / "checkpoint.safetensors") for each in ("deployed", "here")
+    )
+    np.testing.assert_equal(deployed, here)

@@ -46,6 +46,14 @@ def test_the_guard_keeps_the_gain_on_the_digits(caplog):
     assert (guesses == labels).mean() >= 0.93 and "diverging" not in caplog.text
 
 
+def test_the_sensors_reach_the_pooled_fit_where_fedavg_does_not(capsys):
+    distances = []
+    for controls in True, False:
+        load("sensors", controls=controls)[1]()
+        distances.append(float(capsys.readouterr().out.splitlines()[-1].split()[2]))
+    assert distances[0] < 1e-4 and distances[1] > 0.02
+
+
 def test_the_audits_on_the_digits_are_near_their_bound(tmp_path, caplog):
     load("anchors", output=str(tmp_path), steps="1,8", **{"rounds-per-setting": 3})[1]()
     audits = json.loads((tmp_path / "audits.json").read_text())

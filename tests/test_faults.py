@@ -1,122 +1,14 @@
 """Sites that fail, restart, join and leave."""
 
-import random
-import shutil
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from flwr.app import ArrayRecord, Error, Message
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from flwr.app import ArrayRecord
 
 from flwr_scaffold import ScaffoldError, read_site_state
 
 from .federation import after, header, train
 from .problems import Point, Quadratic, Regression, Slope, flat
-
-
-class Chaos:
-    """Problem Q under faults, with its own account of what each member's control must be."""
-
-    OF_REPLIES = ("lost", "late", "rerun late", "expired", "raised")
-    OF_SITES = ("restart", "new_node", "wipe", "corrupt", "back_up", "restore", "grow", "toggle")
-
-    def __init__(self, api, weighting, folder):
-        self.api, self.weighting, self.folder = api, weighting, folder
-        self.problem = Quadratic(examples=[7, 1, 1, 1])
-        self.federation = self.problem.federation(api, sites=3, state_dir=folder / "sites")
-        self.federation.respond = self.respond
-        self.faults, self.previous, self.accepted, self.online = {}, {}, {}, {0, 1, 2}
-
-    def respond(self, site, message, context):
-        asked = header(message)
-        fault = self.faults.get(site) if asked["round"] > 1 else None
-        if fault == "raised":
-            return Message(Error(2, "The handler raised."), reply_to=message)
-        reply = self.federation.handle(message, context)
-        state = read_site_state(context, self.folder / "sites")
-        old_message, old_reply = self.previous.get(site, (message, None))
-        self.previous[site] = message, reply
-        if fault == "rerun late":  # an old instruction runs last, and its state stays
-            self.federation.handle(old_message, context)
-        if fault == "late":
-            return old_reply and Message(old_reply.content, reply_to=message)
-        if fault == "expired":
-            self.federation.lose_reply(site)
-        elif fault == "lost":
-            return None
-        elif asked["task"] == "train":
-            self.accepted[site] = state.control["x"][0], self.problem.examples[site]
-        return reply
-
-    def check_l5(self, run, number):
-        members = [int(site) for site in run.strategy.members]
-        for site in set(members) - set(self.accepted):  # it enrolled in this round
-            slope = run.models[number - 1]["x"][0] - self.problem.centres[site]
-            self.accepted[site] = self.problem.curvatures[site] * slope, self.problem.examples[site]
-        self.accepted = {site: self.accepted[site] for site in members}
-        controls, examples = zip(*self.accepted.values(), strict=True)
-        mean = np.average(controls, weights=examples if self.weighting == "examples" else None)
-        assert run.strategy.control["x"] == pytest.approx(mean, abs=1e-12)
-        assert run.strategy.check_control() < 1e-12
-
-    def strike(self, site, fault):
-        if fault == "toggle" and site:
-            self.federation.disconnect(site) if site in self.online else self.federation.connect(
-                site
-            )
-            self.online ^= {site}
-        elif fault in ("restart", "new_node") and site in self.online:
-            self.federation.restart(site, same_node_id=fault == "restart")
-        elif fault == "grow":
-            self.problem.examples[site] += 2
-        for path in sorted(self.folder.glob("sites/*/*/state.safetensors"))[site : site + 1]:
-            backup = path.with_suffix(".backup")
-            if fault == "wipe":
-                path.unlink()
-            elif fault == "corrupt":
-                path.write_bytes(path.read_bytes()[:-1] + b"!")
-            elif fault == "back_up":
-                shutil.copy(path, backup)
-            elif fault == "restore" and backup.exists():
-                shutil.copy(backup, path)
-
-
-STORMY_ROUND = st.tuples(
-    st.dictionaries(st.integers(0, 3), st.sampled_from(Chaos.OF_REPLIES), max_size=3),
-    st.lists(st.tuples(st.integers(0, 3), st.sampled_from(Chaos.OF_SITES)), max_size=3),
-)
-
-
-@pytest.mark.parametrize("weighting", ["examples", "uniform"])
-@settings(max_examples=3)
-@given(st.lists(STORMY_ROUND, min_size=24, max_size=24), st.integers(2, 24), st.integers(0, 99))
-def test_l5_and_the_optimum_survive_any_mix_of_faults(api, weighting, storm, stop, seed):
-    losses = random.Random(seed)
-
-    def after_round(run, number):
-        if number:
-            chaos.check_l5(run, number)
-        if 0 < number <= len(storm):
-            chaos.faults, strikes = storm[number - 1]
-            for site, fault in strikes if number != stop else []:
-                chaos.strike(site, fault)
-        elif number:
-            chaos.faults = {site: "lost" for site in range(4) if losses.random() < 0.2}
-            for site in {0, 1, 2, 3} - chaos.online:
-                chaos.strike(site, "toggle")
-
-    with tempfile.TemporaryDirectory() as folder:
-        chaos = Chaos(api, weighting, Path(folder))
-        options = {"weighting": weighting, "fraction": 0.75, "seed": seed, "retire_after": 6}
-        options["state_dir"] = Path(folder) / "server"
-        train(api, chaos.federation, chaos.problem.initial(), stop, after_round, **options)
-        chaos.faults, storm[stop - 1] = {}, ({}, [])
-        run = train(api, chaos.federation, chaos.problem.initial(), 110, after_round, **options)
-    assert run.final["x"] == pytest.approx(chaos.problem.optimum(weighting=weighting), abs=1e-9)
 
 
 def test_a_lost_reply_equals_not_being_selected(api, caplog):

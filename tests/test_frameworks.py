@@ -11,10 +11,10 @@ from flwr.clientapp import ClientApp
 from numpy.testing import assert_allclose
 from torch.utils.data import DataLoader
 
-from flwr_scaffold import ScaffoldClient, read_site_state
+from flwr_scaffold import ScaffoldClient, ScaffoldError, read_site_state
 from flwr_scaffold.clientapp import correct_drift
 
-from .federation import Federation, site_of, train
+from .federation import Federation, header, site_of, train
 from .problems import Regression
 from .test_loops import OPTIMIZERS, Plane, check
 
@@ -78,7 +78,7 @@ def test_an_optimiser_that_accelerate_has_wrapped():
 
 
 def test_under_opacus_the_control_is_made_of_privatised_gradients(api):
-    problem, released, controls = Regression(sites=2, steps=3), [], []
+    problem, released, controls, sent = Regression(sites=2, steps=3), [], [], []
 
     def private(context):
         model = problem.model()
@@ -110,7 +110,12 @@ def test_under_opacus_the_control_is_made_of_privatised_gradients(api):
 
     def respond(site, message, context):
         reply = federation.handle(message, context)
-        controls.append(read_site_state(context).control["weight"])
+        if header(message)["task"] == "enrol":  # it could share its noise with round 1
+            assert not any(header(reply)["names"].values()) and not read_site_state(context)
+            released.clear()
+        else:
+            controls.append(read_site_state(context).control["weight"])
+        sent.extend(name for record in reply.content.values() for name in record)
         return reply
 
     if api == "message":
@@ -119,5 +124,21 @@ def test_under_opacus_the_control_is_made_of_privatised_gradients(api):
     federation = Federation(app, 2)
     federation.respond = respond
     train(api, federation, problem.initial(), 2)
-    assert [len(draws) for draws in released] == [3] * 6  # the warm start is accounted for too
+    assert [len(draws) for draws in released] == [3] * 4 and "loss" not in sent
     assert_allclose(controls, np.mean(released, axis=1), rtol=0, atol=1e-12)
+
+
+def test_under_opacus_the_training_data_is_not_evaluated_on():
+    problem = Regression()
+    model, optimizer, loader = opacus.PrivacyEngine().make_private(
+        module=(model := problem.model()),
+        optimizer=problem.optimizer(model),
+        data_loader=problem.loader(2),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    parts = problem.federation("message").context(0), model, loader, problem.loss, optimizer
+    arrays = list(problem.initial().values())
+    with pytest.raises(ScaffoldError, match="Give an eval_loader"):
+        ScaffoldClient(*parts).evaluate(arrays, {})
+    assert ScaffoldClient(*parts, eval_loader=problem.loader(0)).evaluate(arrays, {})[1] == 4

@@ -1,5 +1,6 @@
 """examples/hospitals: its result on the real data, and its reading of files."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples.hospitals.demo import pooled_fit
-from examples.hospitals.hospitals import client_app, records
+from examples.hospitals.hospitals import client_app, plain, records, server_app
 
 from .fedavg import fedavg
 from .federation import Federation, train
@@ -21,7 +22,7 @@ START = {"weight": np.zeros((1, 10)), "bias": np.zeros(1)}
 
 
 def in_process(folder, rounds, **options):
-    federation = Federation(client_app.app, 4, {"data": str(folder)})
+    federation = Federation(plain.app, 4, {"data": str(folder)})
     return flat(train("numpy-client", federation, START, rounds, **options).final)
 
 
@@ -33,7 +34,16 @@ def distance(model):
 @needs_data
 @pytest.mark.parametrize("guard", [False, True])
 def test_scaffold_reaches_the_pooled_fit(guard):
-    assert distance(in_process(HEART, 25, guard=guard)) < 1e-3
+    rounds, bound = (25, 1e-3) if guard else (60, 1e-10)
+    assert distance(in_process(HEART, rounds, guard=guard)) < bound
+
+
+@needs_data
+def test_so_it_does_under_secure_aggregation(tmp_path):
+    config = {"data": str(HEART), "output": str(tmp_path), "rounds": 22}
+    config |= {"secure": True, "authenticated": False}
+    Federation(client_app.app, 4, config).serve(server_app.app)
+    assert distance(list(json.loads((tmp_path / "model.json").read_text()).values())) < 1e-3
 
 
 @needs_data

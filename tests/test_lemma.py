@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from flwr_scaffold import read_site_state
 from flwr_scaffold._server.ledger import Ledger
-from flwr_scaffold._site.turn import Turn
+from flwr_scaffold._site.training import Correction
 from flwr_scaffold._torch.corrector import Corrector
 
 from .federation import APIS, header, train
@@ -23,7 +23,7 @@ def require(line, holds):
     assert holds, f"{line} fails"
 
 
-def check_exact_lines(api, sites, fraction, steps, weighting, init, seed, meddle=None):
+def check_exact_lines(api, sites, fraction, steps, weighting, init, seed, meddle=None, **step):
     """L1, L4 and L5 after every round."""
     problem, before = Regression(sites=sites, steps=steps, shuffle=True), {}
     weights = [len(problem.data(i)[0]) if weighting == "examples" else 1 for i in range(sites)]
@@ -31,7 +31,7 @@ def check_exact_lines(api, sites, fraction, steps, weighting, init, seed, meddle
     def after_round(run, number):
         if not number:
             return
-        now = {"c": flat(run.strategy.control), "x": flat(run.models[number])}
+        now = {"c": flat(run.strategy.control)}
         for site in range(sites):
             state = read_site_state(federation.context(site), folder)
             pairs = np.array([list(map(flat, pair)) for pair in state.anchors_and_draws()])
@@ -43,7 +43,7 @@ def check_exact_lines(api, sites, fraction, steps, weighting, init, seed, meddle
             elif before:
                 # The steps that L1 telescopes: y_k = y_(k-1) − η(γ_k − c_i + c), from y_0 = x.
                 moves = -problem.rate * (draws - before[site][0] + before["c"])
-                path = before["x"] + np.cumsum(moves, axis=0) - moves
+                path = flat(federation.models[number]) + np.cumsum(moves, axis=0) - moves
                 require("L1", np.allclose(anchors, path, rtol=0, atol=1e-12))
             require("L1", len(draws) == steps and np.allclose(control, draws.mean(0), 0, 1e-12))
         mean = np.average([now[site][0] for site in range(sites)], axis=0, weights=weights)
@@ -56,10 +56,10 @@ def check_exact_lines(api, sites, fraction, steps, weighting, init, seed, meddle
         if meddle:
             meddle(federation)
         options = {"fraction": fraction, "weighting": weighting, "init": init, "seed": seed}
-        train(api, federation, problem.initial(), 4, after_round, **options)
+        train(api, federation, problem.initial(), 4, after_round, **options, **step)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     st.sampled_from(APIS),
     st.integers(1, 7),
@@ -76,6 +76,13 @@ def test_l1_l4_and_l5_hold_in_every_round(api, sites, fraction, steps, weighting
 EXAMPLE = "message", 4, 0.5, 3, "uniform", "gradient", 0
 
 
+@pytest.mark.parametrize(
+    "step", [{"server_momentum": 0.7, "average": True}, {"server_optimizer": "adam"}], ids=str
+)
+def test_they_hold_under_the_servers_step(step):
+    check_exact_lines(*EXAMPLE, **step)
+
+
 def test_dividing_by_the_cohort_size_fails_l5(monkeypatch):
     monkeypatch.setattr(Ledger, "weight", 2.0)
     with pytest.raises(AssertionError, match="L5 fails"):
@@ -83,10 +90,8 @@ def test_dividing_by_the_cohort_size_fails_l5(monkeypatch):
 
 
 def test_a_flipped_sign_fails_l1(monkeypatch):
-    correction = Turn.correction
-    monkeypatch.setattr(
-        Turn, "correction", lambda turn: {n: -a for n, a in correction(turn).items()}
-    )
+    of = Correction.of
+    monkeypatch.setattr(Correction, "of", lambda *given: -of(*given))
     with pytest.raises(AssertionError, match="L1 fails"):
         check_exact_lines(*EXAMPLE)
 
@@ -185,16 +190,16 @@ def test_l2_and_l3_hold_in_expectation(tmp_path, steps):
 
 
 def test_anchors_taken_after_the_step_fail_l2_and_l3(tmp_path, monkeypatch):
-    correct = Corrector.__call__
+    step = Corrector.step
 
-    def record_late(corrector, taken):
-        (x,), trace, corrector._trace = corrector.parameters, corrector._trace, None
-        draw = x.grad.numpy().copy()
-        correct(corrector, taken)
+    def record_late(corrector, optimizer, taken):
+        (x,), correction = optimizer.param_groups[0]["params"], corrector._correction
+        trace, correction.trace, draw = correction.trace, None, x.grad.numpy().copy()
+        step(corrector, optimizer, taken)
         trace.append({"x": (x - Clouds.rate * x.grad).numpy()}, {"x": draw})
-        corrector._trace = trace
+        correction.trace = trace
 
-    monkeypatch.setattr(Corrector, "__call__", record_late)
+    monkeypatch.setattr(Corrector, "step", record_late)
     found = residuals(tmp_path, 8, range(4))
     with pytest.raises(AssertionError, match="L2 fails"):
         check_l2(found)

@@ -151,6 +151,66 @@ def test_a_grad_scaler_that_skips_steps(name, unscale, guard, tmp_path):
     assert_allclose(state.mean_anchor["a"], np.mean(anchors, 0), rtol=1e-6)
 
 
+def test_a_step_whose_argument_is_no_closure():
+    class Scaled(SGD):
+        def step(self, factors):
+            self.param_groups[0]["lr"] = 0.1 * sum(factors)
+            return super().step()
+
+    def loop(model, optimizer, batch):
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(batch).backward()
+            optimizer.step([0.25, 0.5])
+
+    check(lambda model: Scaled(model.parameters()), loop)
+
+
+def test_the_held_pass_gives_the_learning_rate_back(caplog):
+    model, rates = Plane(), []
+    optimizer = sgd(model)
+
+    def loop(model, optimizer, batch):
+        rates.append(optimizer.param_groups[0]["lr"])
+        plain(model, optimizer, batch)
+        optimizer.param_groups[0]["lr"] /= 2
+
+    federate(lambda _: optimizer, loop, lambda: model)
+    assert rates == [0.1, 0.1, 0.1, 0.05]  # two enrolments, then two sites' rounds
+    assert caplog.text.count("which was put back") == 2 and "ScaffoldMod" in caplog.text
+
+
+def test_the_torch_calls_in_a_step_do_not_grow_with_the_tensors():
+    class Count(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.calls += function.__name__ != "__get__"  # reading an attribute computes nothing
+            return function(*args, **kwargs or {})
+
+    class Idle(SGD):
+        def step(self):
+            pass
+
+    def calls(tensors):
+        def make_model():
+            return nn.ParameterList(torch.full((2,), float(index)) for index in range(tensors))
+
+        def loop(model, optimizer, batch):
+            for _ in range(2):
+                for parameter in model:
+                    parameter.grad = batch[0].clone()
+                with Count() as count:
+                    optimizer.step()
+            counts.append(count.calls)
+
+        counts = []
+        federate(lambda model: Idle(model.parameters()), loop, make_model, guard=True)
+        return counts[-1]
+
+    assert 5 < calls(6) == calls(600) < 25
+
+
 def test_clipping_bounds_the_draws_and_not_the_correction():
     def loop(model, optimizer, batch):
         optimizer.zero_grad()
@@ -197,6 +257,12 @@ class Twice(SGD):
         return super().step(closure)
 
 
+def swallows_our_error(model, optimizer, batch):
+    with contextlib.suppress(Exception):
+        plain(model, sgd(model), batch)
+    plain(model, optimizer, batch)
+
+
 def swallows_an_error(model, optimizer, batch):
     with contextlib.suppress(ZeroDivisionError):
         optimizer.step(lambda: 1 / 0)
@@ -207,7 +273,9 @@ def swallows_an_error(model, optimizer, batch):
     ("make_optimizer", "loop", "words"),
     [
         (sgd, lambda *_: None, "never stepped"),
-        (sgd, lambda model, _, batch: plain(model, sgd(model), batch), "never stepped"),
+        (sgd, lambda model, _, batch: plain(model, sgd(model), batch), "A second optimiser"),
+        (sgd, lambda model, ours, x: [plain(model, o, x) for o in (ours, sgd(model))], "A second"),
+        (sgd, swallows_our_error, "A second optimiser, SGD"),
         (sgd, lambda _, optimizer, batch: optimizer.step(), "never stepped"),
         (lambda _: sgd(Plane()), plain, "parameters of this model"),
         (lambda model: Twice(model.parameters()), with_closure, "closure 2 times"),

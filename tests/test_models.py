@@ -299,3 +299,19 @@ def test_another_precision_is_named(api):
     problem = Custom(build=stack)
     with pytest.raises(ScaffoldError, match=r"'0.weight' is torch.float64.* and float32"):
         train(api, problem.federation(api), arrays_of(stack()), 1)
+
+
+def test_a_model_that_fedavg_has_trained_can_be_continued(api):
+    problem = Custom(build=normalised)
+    initial = fedavg(problem, 1)
+    run = train(api, problem.federation(api), initial, 1)
+    assert initial["0.num_batches_tracked"].dtype == np.float64
+    assert run.final["0.num_batches_tracked"] == pytest.approx(4)
+
+
+def test_a_wrappers_prefix_is_no_other_model():
+    plain, wrapped = Custom(build=stack), Custom(build=lambda: nn.DataParallel(stack()))
+    expected = train("message", plain.federation("message"), plain.initial(), 2).final
+    for sites, server in (wrapped, plain), (plain, wrapped):
+        final = train("message", sites.federation("message"), server.initial(), 2).final
+        assert_equal(list(final.values()), list(expected.values()))

@@ -19,10 +19,19 @@ from .federation import Training, after, train
 from .problems import Network, Quadratic, Regression
 
 
-@pytest.mark.parametrize("site_state", ["kept", "deleted", "ahead"])
-@pytest.mark.parametrize(("sgd", "guard"), [({}, False), ({"momentum": 0.5}, True)])
-def test_five_rounds_and_five_more_are_ten_bit_for_bit(api, tmp_path, site_state, sgd, guard):
-    problem, options = Network(sgd=sgd, steps=3), {"fraction": 0.5, "seed": 3, "guard": guard}
+@pytest.mark.parametrize(
+    ("site_state", "sgd", "options"),
+    [
+        ("kept", {}, {"guard": False}),
+        ("deleted", {"momentum": 0.5}, {}),
+        ("ahead", {}, {"server_momentum": 0.7}),
+        ("deleted", {}, {"server_momentum": 0.7, "average": True, "bits": 4}),
+        ("kept", {"momentum": 0.5}, {"server_optimizer": "adam", "bits": 8}),
+    ],
+    ids=str,
+)
+def test_five_rounds_and_five_more_are_ten_bit_for_bit(api, tmp_path, site_state, sgd, options):
+    problem, options = Network(sgd=sgd, steps=3), {"fraction": 0.5, "seed": 3, **options}
     whole = train(api, problem.federation(api), problem.initial(), 10, **options)
 
     federation = problem.federation(api)
@@ -84,20 +93,16 @@ def refused(api, folder, words, problem=None, **options):
     assert str(folder) in str(error.value) and contents(folder) == before
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"weighting": "uniform"},
-        {"init": "zeros"},
-        {"guard": True},
-        {"server_learning_rate": 2.0},
-        {"seed": 2},
-        {"fraction": 0.5},
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_other_settings_are_refused(api, folder, change):
+@pytest.mark.parametrize("change", [{"weighting": "uniform"}, {"controls": False}], ids=str)
+def test_a_setting_that_gives_the_state_its_meaning_cannot_change(api, folder, change):
     refused(api, folder, f"from a run with {next(iter(change))}", **change)
+
+
+def test_other_settings_may_change_with_a_line_in_the_log(api, folder, caplog):
+    problem, changes = Regression(), {"guard": True, "server_momentum": 0.5, "fraction": 0.5}
+    run = train(api, problem.federation(api), problem.initial(), 3, state_dir=folder, **changes)
+    assert run.total("accepted") == 3 and "scaffold/correction-kept" in run.metrics[3]
+    assert all(f"goes on with {name}={value}" in caplog.text for name, value in changes.items())
 
 
 def test_another_model_is_refused(api, folder):
@@ -154,8 +159,8 @@ def test_a_resume_that_nobody_answers_fails_and_spends_no_round(api, folder):
 
 
 def test_a_newer_format_is_refused(api, folder):
-    safetensors.numpy.save_file({}, folder / "checkpoint.safetensors", {"format": "2"})
-    refused(api, folder, "has format '2'.*Upgrade")
+    safetensors.numpy.save_file({}, folder / "checkpoint.safetensors", {"format": "3"})
+    refused(api, folder, "has format '3'.*Upgrade")
 
 
 @pytest.mark.parametrize("pattern", ["checkpoint.*", "controls/*"])

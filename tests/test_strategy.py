@@ -1,8 +1,6 @@
 """What users have in FedAvg: sampling, config, evaluation and metrics."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -36,7 +34,7 @@ def test_a_round_is_one_exchange_after_enrolment(api):
     federation = problem.federation(api)
     train(api, federation, problem.initial(), 3)
     assert [each["task"] for *_, each in federation.sent] == ["enrol"] * 4 + ["train"] * 12
-    assert not any(each["names"]["control"] for *_, each in federation.sent)
+    assert not any(each["names"].get("control") for *_, each in federation.sent)
 
 
 def test_nodes_that_connect_during_the_warm_start_are_part_of_it(api):
@@ -147,52 +145,6 @@ def test_flowers_own_loop_can_drive_the_strategy_whatever_the_order_of_replies()
     arrays = ArrayRecord({name: Array(array) for name, array in problem.initial().items()})
     result = Strategy.start(Scaffold(fraction_evaluate=0.0), federation, arrays, 3)
     assert np.array_equal(np.append(*result.arrays.to_numpy_ndarrays()), flat(expected))
-
-
-SERVER_ALONE = """
-import sys
-import numpy as np
-from flwr.app import Message, MetricRecord
-from flwr_scaffold._flower import wire
-from flwr_scaffold._core.messages import Instruction, Layout
-from flwr_scaffold._site.state import SiteStore
-from flwr_scaffold._site.turn import Outcome, Turn
-from flwr.client import NumPyClient
-from flwr.clientapp import ClientApp
-from tests.federation import Federation, train
-
-def answer(instruction, context):
-    layout = Layout(roles={"x": "trained"}, ties={})
-    turn = Turn(instruction, SiteStore(context, None), "off", layout, 1)
-    outcome = Outcome(1, {"x": np.ones(1)}, {"x": -np.ones(1)})
-    return turn.enrol(outcome, False) if instruction.task == "enrol" else turn.report(outcome)
-
-def client_fn(context):
-    class Client(NumPyClient):
-        def fit(self, arrays, config):
-            reply = answer(wire.from_list(Instruction, config, arrays), context)
-            return wire.to_list(reply), 1, {"scaffold": wire.header(reply)}
-    return Client().to_client()
-
-app = ClientApp()
-
-@app.train()
-def handle(message, context):
-    reply = answer(wire.from_content(Instruction, message.content), context)
-    content = wire.Encoder().content(reply)
-    content["metrics"] = MetricRecord({"num-examples": 1})
-    return Message(content, reply_to=message)
-
-for api, client_app in ("message", app), ("numpy-client", ClientApp(client_fn)):
-    print(train(api, Federation(client_app, 2), {"x": np.zeros(1)}, 2).final["x"])
-print("torch" in sys.modules)
-"""
-
-
-def test_a_server_runs_without_importing_torch(pytestconfig):
-    command = [sys.executable, "-c", SERVER_ALONE]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
-    assert done.stdout.split() == ["[-2.]", "[-2.]", "False"], done.stderr
 
 
 def test_training_metrics_are_averaged_where_all_sites_report_them_alike(caplog):

@@ -3,16 +3,19 @@
     site i    y ← y − η(g_i(y) − c_i + c), K times from y = x;   c_i ← mean of the K gradients
     server    x ← x + η_g · mean of (y − x);                     c ← mean of all c_i
 
-The site's step is in `_torch.corrector`, and c is kept by `_server.ledger`.
+`_site.round` and `_server.round` put them in order.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 NDArray = np.ndarray[Any, np.dtype[Any]]
 Arrays = dict[str, NDArray]
+
+BLOCK = 1 << 16  # values
 
 
 def control_dtype(array: NDArray) -> np.dtype[Any]:
@@ -24,18 +27,40 @@ def widen(array: NDArray) -> NDArray:
     return array.astype(control_dtype(array), copy=False)
 
 
+def cast_like(values: NDArray, like: NDArray) -> NDArray:
+    """In the other array's dtype, and rounded if that holds whole numbers."""
+    if values.dtype.kind == "f" and like.dtype.kind in "biu":
+        values = np.rint(values)
+    return np.asarray(values).astype(like.dtype, copy=False)
+
+
 def blocks(array: NDArray) -> list[NDArray]:
     """Flat pieces whose temporaries stay in the cache. They are views of a contiguous array."""
-    flat, size = array.reshape(-1), 1 << 17
-    return [flat[start : start + size] for start in range(0, flat.size, size)]
+    flat = array.reshape(-1)
+    return [flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK)]
+
+
+def in_blocks(*arrays: NDArray) -> Iterator[tuple[NDArray, ...]]:
+    return zip(*map(blocks, arrays), strict=True)
 
 
 def squared_norm(arrays: Iterable[NDArray]) -> float:
     return sum(float(np.vdot(array, array)) for array in arrays)
 
 
+def norm(arrays: Iterable[NDArray]) -> float:
+    return math.sqrt(squared_norm(arrays))
+
+
 def zero_control(parameters: Arrays) -> Arrays:
     return {name: np.zeros(each.shape, control_dtype(each)) for name, each in parameters.items()}
+
+
+def starting_control(own: Arrays, global_control: Arrays, parameters: Arrays) -> Arrays:
+    """The c_i that a round starts from. Where a site has none, it is c: no correction."""
+    known = global_control | own
+    unknown = zero_control({name: each for name, each in parameters.items() if name not in known})
+    return {name: known[name] if name in known else unknown[name] for name in parameters}
 
 
 def next_control(control: Arrays, delta: Arrays) -> Arrays:
@@ -44,39 +69,34 @@ def next_control(control: Arrays, delta: Arrays) -> Arrays:
 
 
 def sgd_move(
-    delta: NDArray, control: NDArray, global_control: NDArray, span: float, gate: float
+    delta: NDArray, control: NDArray, global_control: NDArray, step_sum: float, gate: float | None
 ) -> NDArray:
-    """y − x after plain SGD, from the controls alone: −Kη(Δc_i + c), where `span` is Kη.
+    """y − x after plain SGD, from the controls alone: −Kη(Δc_i + c), where `step_sum` is Kη.
 
     `control` is the new c_i, and `gate` the mean share of the correction that the guard let in.
     """
     direction = np.asarray(delta + global_control)
-    if gate != 1:
-        direction = np.asarray(gate * direction + (1 - gate) * control)
-    direction *= -span
+    if gate is not None and gate != 1:
+        direction *= gate
+        direction += (1 - gate) * control
+    direction *= -step_sum
     return direction
 
 
-def control_lag(mean_anchor: Arrays, spread: float, model: Mapping[str, NDArray]) -> float:
-    """(1/K) Σ‖α_k − x‖² = ‖ᾱ − x‖² + spread."""
-    return squared_norm(anchor - model[name] for name, anchor in mean_anchor.items()) + spread
-
-
-class Average:
-    """The cohort's weighted mean, taken one reply at a time."""
+class CohortMean:
+    """The weighted mean of the sites' models, taken one reply at a time."""
 
     def __init__(self, model: Arrays) -> None:
         self._model, self._weight = model, 0.0
-        self._moves: Arrays = {}
-        self._buffers: dict[str, tuple[NDArray, float]] = {}
+        self._moves: Arrays = {}  # Σ w_i (y_i − x)
+        self._buffers: dict[str, tuple[NDArray, float]] = {}  # Σ w_i y_i, and Σ w_i
 
-    def add(self, weight: float, moves: Mapping[str, Iterable[NDArray]], buffers: Arrays) -> float:
+    def add(self, weight: float, moves: dict[str, Iterable[NDArray]], buffers: Arrays) -> float:
         """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖²."""
         self._weight += weight
-        self._moves = self._moves or zero_control({name: self._model[name] for name in moves})
         drift = 0.0
         for name, pieces in moves.items():
-            for total, move in zip(blocks(self._moves[name]), pieces, strict=True):
+            for total, move in zip(blocks(self._total(name)), pieces, strict=True):
                 drift += squared_norm([move])
                 total += weight * move
         for name, buffer in buffers.items():
@@ -84,19 +104,26 @@ class Average:
             self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight
         return drift
 
-    def apply(self, step: float) -> Arrays:
-        """The next model. Buffers take no global step, which could make a variance negative."""
-        model, weight, changed = self._model, self._weight, {}
-        for name, move in self._moves.items():
-            move *= step / weight
-            move += model[name]
-            changed[name] = move
+    def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
+        """scale · mean of (y − x), in the memory of the sums."""
+        update = {name: self._total(name) for name in trained}
+        for name, total in update.items():
+            if name in self._buffers:  # a site changed it by other means than its optimiser
+                values, share = self._buffers.pop(name)
+                total += values - share * self._model[name]
+            total *= scale / self._weight
+        return update
+
+    def buffers(self) -> Arrays:
+        """The mean of each array that changed and is not in the update."""
+        means = {}
         for name, (total, share) in self._buffers.items():
-            if share < weight:  # the other sites left this buffer as it was
-                total = total + (weight - share) * model[name].astype(np.float64)
-            mean = total / weight
-            changed[name] = np.asarray(mean if model[name].dtype.kind == "f" else np.rint(mean))
-        return {
-            name: changed.get(name, array).astype(array.dtype, copy=False)
-            for name, array in model.items()
-        }
+            if share < self._weight:  # the other sites left it as it was
+                total = total + (self._weight - share) * self._model[name].astype(np.float64)
+            means[name] = np.asarray(total / self._weight)
+        return means
+
+    def _total(self, name: str) -> NDArray:
+        if name not in self._moves:
+            self._moves |= zero_control({name: self._model[name]})
+        return self._moves[name]

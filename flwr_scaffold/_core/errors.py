@@ -1,10 +1,26 @@
-"""The package's one exception."""
+"""The package's one exception, and its log."""
+
+import logging
+
+logger = logging.getLogger("flwr.scaffold")
 
 PAIRING = (
-    "Use ScaffoldStrategy with ScaffoldClient (in a client_fn), "
-    "or Scaffold with correct_drift (in an @app.train() handler)."
+    "Give the ClientApp mods=[ScaffoldMod()], or use ScaffoldStrategy with ScaffoldClient (in a "
+    "client_fn), or Scaffold with correct_drift (in an @app.train() handler)."
 )
+_LONGEST_TEXT = 4000  # characters
 
 
 class ScaffoldError(RuntimeError):
     """SCAFFOLD cannot go on correctly. The message gives the cause and the remedy."""
+
+
+def shorten(text: str) -> str:
+    """Both ends of a long text: a traceback has its cause at the last."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
+
+
+def printable(text: str) -> str:
+    """Text from a site must not steer a terminal, or pass for a line of the log."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shorten(text))

@@ -1,14 +1,25 @@
 """What the server and a site say to each other."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from .algorithm import Arrays
+from .codec import Bits
+from .layout import Layout
 from .storage import digest, flatten
 
 # Arrays travel beside the JSON header, as do the things that Flower has a place for.
 Payload = Annotated[Arrays, SkipValidation, Field(exclude=True, repr=False)]
+
+Init = Literal["gradient", "zeros"]
+Guard = Literal["on", "off", "unless-adam"]  # only the site knows its optimiser
+Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
+
+LONGEST_SITE_ID = 10_000  # characters
+# Far beyond real use, and close enough that no weighted sum overflows in float32.
+LIGHTEST, HEAVIEST = 1e-6, 1e12
 
 
 class Packet(BaseModel):
@@ -17,61 +28,80 @@ class Packet(BaseModel):
 
     ticket: str  # a reply echoes it, which tells the answer from a late or repeated one
 
-
-class Layout(BaseModel, frozen=True):
-    """The part that each of the model's arrays plays."""
-
-    roles: dict[str, Literal["trained", "buffer", "frozen", "tied"]]  # in the server's order
-    ties: dict[str, str]  # a tied name → the name that its values travel under
-
-    def select(self, arrays: Arrays, *roles: str) -> Arrays:
-        return {name: arrays[name] for name, role in self.roles.items() if role in roles}
+    def groups(self) -> dict[str, Arrays]:
+        return {group: getattr(self, group) for group in self.GROUPS}
 
 
 class Instruction(Packet):
-    GROUPS = ("model", "frozen", "global_control", "control")
-
-    task: Literal["enrol", "train"]
     round: int
-    warm_start: bool = False
-    guard: bool = False
-    version: str = ""  # digest of the c_i in the ledger
-    fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
-
     model: Payload = {}  # x
-    frozen: Payload = {}  # only for a site whose own frozen arrays differ
+    bits: Bits = None
+    seed: int = 0  # of the rounding to `bits`
+
+
+class Enrol(Instruction):
+    GROUPS = ("model",)
+
+    task: Literal["enrol"] = "enrol"
+    init: Init | None  # the first control to give, if any
+    names_open: bool  # arrays that have only positions may still take the site's names
+    secure: bool
+
+
+class Train(Instruction):
+    GROUPS = ("model", "global_control", "control")
+
+    task: Literal["train"] = "train"
+    controls: bool
+    guard: Guard
+    fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
+    version: str = ""  # names the c_i that the server has counted, if it has one
     global_control: Payload = {}  # c
     control: Payload = {}  # the ledger's c_i, only for a site that may be out of step
 
 
-class Reply(Packet):
-    GROUPS = ("delta", "moves", "buffers")
+class SecureTrain(Train):
+    """Its ticket is the id of the sum, and its version that of the last one to count the site."""
 
-    site: str = Field(min_length=1)
-    version: str  # digest of the new c_i
-    kept: bool  # the site has stored it
+    task: Literal["sum"] = "sum"  # type: ignore[assignment]
+    series: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
+    afresh: bool  # give the whole w_i·c_i, not its change
+    ranges: dict[str, int] | None
+    uniform: bool
+    weight_key: str
+
+
+class Reply(Packet):
+    site: str = Field(min_length=1, max_length=LONGEST_SITE_ID)
+    version: str = ""  # digest of the new c_i
+    kept: bool = False  # the site has stored it
+    delta: Payload = {}  # Δc_i
     num_examples: Annotated[Any, Field(exclude=True)] = None
     metrics: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}
-    delta: Payload = {}  # Δc_i
 
-    # On enrolment
-    layout: Layout | None = None
-    needs_frozen: bool = False
 
-    # After training
-    source: Literal["own", "ledger", "global"] = "own"  # what the site took for its c_i
-    spans: dict[str, float] = {}  # Kη, for each parameter whose y − x follows from the controls
-    gate: float = Field(default=1.0, ge=0, le=1)
-    lag: float | None = Field(default=None, ge=0)
-    seal: str = ""
+class Enrolled(Reply):
+    GROUPS = ("delta",)
+
+    init: Init | None = None  # the first control that it gave
+    layout: Layout | None = None  # none under the mod
+    whole_model: bool  # it must be sent the frozen and tied arrays too
+
+
+class Trained(Reply):
+    GROUPS = ("delta", "moves", "buffers")
+
+    source: Source
+    # Kη, for each parameter whose y − x follows from the controls
+    step_sums: dict[str, Annotated[float, Field(gt=0)]] = {}
     moves: Payload = {}  # y − x, for the other parameters
-    buffers: Payload = {}  # those that changed
+    buffers: Payload = {}  # every other array that changed
+    ties: dict[str, str] = {}
+    gate: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
+    lag: float | None = Field(default=None, ge=0, le=1e100)
+    checksum: str = ""
 
-    def compute_seal(self) -> str:
-        """Shows that the arrays are as the site made them. `version` does that for the delta."""
-        return digest(flatten({"moves": self.moves, "buffers": self.buffers}))
-
-
-def is_positional(names: list[str]) -> bool:
-    """Whether these are the stand-ins that Flower gives to arrays that have lost their names."""
-    return names == [str(index) for index in range(len(names))]
+    def compute_checksum(self) -> str:
+        """Shows that the update is as the site made it. `version` does that for the delta."""
+        facts = json.dumps([self.step_sums, self.gate, self.ties], sort_keys=True)
+        return digest(flatten({"moves": self.moves, "buffers": self.buffers}), facts)

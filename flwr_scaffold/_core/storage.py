@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import xxhash
 from .algorithm import Arrays, NDArray, widen
 from .errors import ScaffoldError
 
-FORMAT = 1
+FORMAT = 2
 _PARTIAL = ".partial"
 
 Groups = Mapping[str, Arrays]
@@ -27,9 +28,14 @@ def digest(arrays: Arrays, facts: str = "") -> str:
     """Names the contents, to tell copies apart. It guards against accidents, not forgery."""
     hasher = xxhash.xxh3_128(facts.encode())
     for name, array in sorted(arrays.items()):
-        hasher.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+        hasher.update(json.dumps([name, _dtype_name(array.dtype), array.shape]).encode())
         hasher.update(np.ravel(array).data)
     return hasher.hexdigest()
+
+
+@cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # slower than hashing a small array
 
 
 def fingerprint(array: NDArray) -> str:
@@ -53,11 +59,11 @@ def unflatten(arrays: Arrays) -> dict[str, Arrays]:
     return groups
 
 
-def check_format(found: object, what: str) -> None:
-    if str(found) != str(FORMAT):
+def check_format(found: object, what: str, oldest: int = 1) -> None:
+    if str(found) not in map(str, range(oldest, FORMAT + 1)):
         raise ScaffoldError(
-            f"{what} has format {found!r}, and this flwr-scaffold reads format {FORMAT}. "
-            "Upgrade flwr-scaffold."
+            f"{what} has format {found!r}, and this flwr-scaffold writes format {FORMAT}. "
+            "Upgrade flwr-scaffold to the same release on the server and at every site."
         )
 
 
@@ -101,7 +107,10 @@ def read(path: Path) -> tuple[dict[str, Arrays], str]:
 
 
 def view(path: Path) -> dict[str, Arrays]:
-    """A file of controls, mapped into memory where `read` would copy. The caller checks it."""
+    """A file of controls, mapped into memory where `read` would copy. The caller checks it.
+
+    The copy would add a third to the time that the server takes for a reply.
+    """
     with _open(path), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, data = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

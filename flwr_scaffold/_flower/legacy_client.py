@@ -1,6 +1,7 @@
 """SCAFFOLD as a client of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
+from itertools import islice
 from numbers import Integral
 from typing import Any, Literal
 
@@ -11,18 +12,18 @@ from flwr.common import NDArrays, Scalar
 
 from .._core.algorithm import Arrays
 from .._core.errors import ScaffoldError
-from .._core.messages import Instruction
 from .._site.audit import Audit, audit
-from .._site.state import SiteStore, StateDir
-from .._site.turn import check_anchors
+from .._site.round import check_anchors
+from .._site.state import load_state
 from .._torch import batches
-from .._torch.binding import Binding, named_tensors, untouched
-from .._torch.corrector import Holder
-from .._torch.hooks import innermost, intercept
-from .._torch.local import LocalRound
+from .._torch.binding import Binding, named_tensors
+from .._torch.holder import Holder, hold
+from .._torch.hooks import innermost, is_private
+from .._torch.session import Session
 from .._torch.tensors import assign, to_array
 from . import wire
 from .compatibility import refuse_rewriters
+from .store import SiteStore, StateDir
 
 Scalars = dict[str, Scalar]
 
@@ -45,9 +46,11 @@ class ScaffoldClient(NumPyClient):
     epochs, steps
         The length of a round, in passes or in optimiser steps. The default is one pass.
     eval_loader
-        Batches for federated evaluation. The default is the training data.
+        Batches for federated evaluation. The default is the training data, except under Opacus.
+    num_examples
+        The size of the site's data, which is its weight. The default is to count the loader's.
     anchors, state_dir
-        As for ``flwr_scaffold.clientapp.correct_drift``.
+        As for ``flwr_scaffold.clientapp.ScaffoldMod``.
     """
 
     def __init__(
@@ -61,18 +64,19 @@ class ScaffoldClient(NumPyClient):
         epochs: int | None = None,
         steps: int | None = None,
         eval_loader: batches.Loader | None = None,
+        num_examples: int | None = None,
         anchors: Literal["full", "summary", "off"] = "summary",
         state_dir: StateDir = None,
     ) -> None:
         if epochs is not None and steps is not None:
             raise ValueError("Give epochs or steps, not both.")
-        for name, value in ("epochs", epochs), ("steps", steps):
+        for name, value in ("epochs", epochs), ("steps", steps), ("num_examples", num_examples):
             if value is not None and not (isinstance(value, Integral) and value >= 1):
                 raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if not isinstance(context, Context) or not isinstance(model, torch.nn.Module):
             raise TypeError("ScaffoldClient takes client_fn's context first, then a torch model.")
-        if isinstance(train_loader, Iterator):
-            raise TypeError("train_loader is read more than once. Give a DataLoader or a list.")
+        if isinstance(train_loader, Iterator) and not num_examples:
+            raise TypeError("An iterator cannot be counted and then read. Give num_examples.")
         self._inner_optimizer = innermost(optimizer)
         self._store = SiteStore(context, state_dir)
         check_anchors(anchors, self._store)
@@ -80,7 +84,14 @@ class ScaffoldClient(NumPyClient):
         self.train_loader = train_loader
         self.eval_loader = train_loader if eval_loader is None else eval_loader
         self._epochs, self._steps, self._anchors = int(epochs or 1), steps and int(steps), anchors
-        self._holder: Holder | None = None
+        self._num_examples = num_examples and int(num_examples)
+        self._holder: Holder | None = None  # while the site enrols
+        self._round = 1
+
+    @property
+    def enrolling(self) -> bool:
+        """Whether this is the pass with the parameters held, which gives the first control."""
+        return self._holder is not None
 
     def train_step(self, batch: Any) -> torch.Tensor:
         """Take one optimiser step on the batch, and return its loss."""
@@ -97,32 +108,33 @@ class ScaffoldClient(NumPyClient):
         if self._holder:
             source = self._exact_pass(self._holder)
         else:
-            source = batches.for_round(self.train_loader, self._epochs, self._steps)
+            source = batches.for_round(self.train_loader, self._epochs, self._steps, self._round)
         losses = [self.train_step(batch).detach() for batch in source]
-        return {"loss": torch.stack(losses).double().mean().item()} if losses else {}
+        if not losses or is_private(self.optimizer):  # no accountant has counted the loss
+            return {}
+        return {"loss": torch.stack(losses).double().mean().item()}
 
     def audit(self) -> Audit:
         """Recompute the full gradient at each stored anchor, and compare the control with them.
 
         This needs ``anchors="full"``, costs K passes over the data, and changes nothing.
         """
-        if not (state := self._store.load()):
+        if not (state := load_state(self._store)):
             raise ScaffoldError(f"Site {self._store.site!r} has no control to audit yet.")
-        if self._is_private:
+        if is_private(self.optimizer):
             raise ScaffoldError("The audit needs exact gradients. Run it without Opacus.")
-        trained = Binding(self.model, self._inner_optimizer, state.control, []).trained
+        trained = Binding(self.model, self._inner_optimizer, state.control).trained
 
         def full_gradient(anchor: Arrays) -> Arrays:
-            for name, parameter in trained.items():
-                assign(parameter, anchor[name])
-            holder = Holder(trained)
-            with intercept(self._inner_optimizer, holder):
+            with hold(self.model, self._inner_optimizer, trained) as holder:
+                for name, parameter in trained.items():
+                    assign(parameter, anchor[name])
+                self.model.train()
                 for batch in self._exact_pass(holder):
                     self.train_step(batch)
             return holder.result()
 
-        with torch.random.fork_rng(), untouched(self.model, trained), torch.enable_grad():
-            self.model.train()
+        with torch.random.fork_rng(), torch.enable_grad():
             return audit(state, full_gradient)
 
     def get_parameters(self, config: Scalars) -> NDArrays:
@@ -130,58 +142,69 @@ class ScaffoldClient(NumPyClient):
 
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         refuse_rewriters()
-        instruction = wire.from_list(Instruction, config, parameters)
-        steps = self._steps
-        if not steps and isinstance(self.train_loader, Sized):
-            steps = self._epochs * len(self.train_loader)
-        local = LocalRound(
-            instruction, self._store, self.model, self.optimizer, self._anchors, steps
+        instruction = wire.from_list(wire.INSTRUCTION, config, parameters)
+        self._round, examples = instruction.round, self._count_examples()
+        steps = self._steps or self._epochs * (batches.length(self.train_loader) or 0) or None
+        session = Session(
+            instruction, self._store, self.model, self.optimizer, anchors=self._anchors, steps=steps
         )
         metrics: Scalars = {}
-        if instruction.warm_start or not local.enrolling:
-            with local.steps():
-                # Under Opacus, only the loader's own batches have a privacy guarantee.
-                self._holder = None if self._is_private else local.holder
-                try:
+        with session.steps() as holder:
+            self._holder = holder
+            try:
+                if session.needs_loop:
                     metrics = self.train_loop({k: v for k, v in config.items() if k != wire.HEADER})
-                finally:
-                    self._holder = None
-        # Under Opacus the batches' sizes are random, and must not be given away.
-        loader: Any = self.train_loader
-        examples = len(loader.dataset) if self._is_private else batches.count_examples(loader)
-        reply = local.reply()
-        return (
-            wire.to_list(reply),
-            examples,
-            {**(metrics or {}), wire.HEADER: wire.header(reply)},
-        )
+            finally:
+                self._holder = None
+        reply = session.finished()
+        return wire.to_list(reply), examples, {**(metrics or {}), wire.HEADER: wire.header(reply)}
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
         """The mean loss on ``eval_loader`` and, for a classifier, the accuracy."""
+        own_data = self.eval_loader is self.train_loader
+        if own_data and is_private(self.optimizer):
+            raise ScaffoldError(
+                "Under Opacus, a loss on the training data is not private. Give an eval_loader "
+                "with data that may be reported on, or the strategy fraction_evaluate=0."
+            )
         arrays = {str(index): array for index, array in enumerate(parameters)}
-        Binding(self.model, self._inner_optimizer, arrays, []).load()
+        Binding(self.model, self._inner_optimizer, arrays).load()
         self.model.eval()
-        loss, examples, hits = 0.0, 0, []
+        loss, examples, hits, guesses = 0.0, 0, 0, 0
         with torch.no_grad():
-            for batch in batches.every_example_once(self.eval_loader):
+            for batch, size in self._one_pass() if own_data else batches.sized(self.eval_loader):
                 inputs, targets = self._to_device(batch)
-                outputs, size = self.model(inputs), batches.size_of(batch)
+                outputs = self.model(inputs)
                 loss += size * float(self.loss_fn(outputs, targets))
                 examples += size
                 if _is_classification(outputs, targets):
-                    hits.append(int((outputs.argmax(1) == targets).sum()))
+                    hits += int((outputs.argmax(1) == targets).sum())
+                    guesses += len(targets)
         if not examples:
             raise ScaffoldError("eval_loader gave no batch. Check its data.")
-        return loss / examples, examples, {"accuracy": sum(hits) / examples} if hits else {}
+        weight = self._num_examples if own_data and self._num_examples else examples
+        return loss / examples, weight, {"accuracy": hits / guesses} if guesses else {}
 
-    @property
-    def _is_private(self) -> bool:
-        return hasattr(self.optimizer, "noise_multiplier")
+    def _count_examples(self) -> int:
+        if self._num_examples:
+            return self._num_examples
+        if is_private(self.optimizer):  # the batches' sizes are random, and must not be given away
+            loader: Any = self.train_loader
+            return len(loader.dataset)
+        return batches.count_examples(self.train_loader, self._steps)
+
+    def _one_pass(self) -> Iterator[tuple[Any, int]]:
+        """A loader that may never end is read for one round's steps."""
+        stated = bool(self._num_examples)
+        endless = stated and batches.length(self.train_loader) is None
+        return islice(
+            batches.sized(self.train_loader, exact=not stated), self._steps if endless else None
+        )
 
     def _exact_pass(self, holder: Holder) -> Iterator[Any]:
         """Each example once, weighted so that the held gradients average to ∇f_i."""
-        for batch in batches.every_example_once(self.train_loader):
-            holder.weight = batches.size_of(batch)
+        for batch, size in self._one_pass():
+            holder.weight = size
             yield batch
 
     def _to_device(self, batch: Any) -> list[Any]:

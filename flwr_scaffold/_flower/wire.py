@@ -3,25 +3,34 @@
 import io
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
+import pydantic_core
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import Field, TypeAdapter
 
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import PAIRING, ScaffoldError
-from .._core.messages import Packet
+from .._core.messages import Enrol, Packet, Train
 from .._core.storage import FORMAT, check_format, unflatten
 
 HEADER = "scaffold"
 NPY = "numpy.ndarray"  # Flower's name for the encoding
-_SAME_FOR_ALL_SITES = ("model", "frozen", "global_control")
+_LONGEST_HEADER = 16_000_000  # characters
 
-P = TypeVar("P", bound=Packet)
+P = TypeVar("P")
+Groups = dict[str, Arrays]
+# Each validates a header's fields, with the groups of arrays among them.
+Parser = Callable[[dict[str, Any]], P]
+INSTRUCTION: Parser[Enrol | Train] = TypeAdapter(
+    Annotated[Enrol | Train, Field(discriminator="task")]
+).validate_python
 
 
 def to_record(arrays: Arrays) -> ArrayRecord:
-    return ArrayRecord({name: _encode(array) for name, array in arrays.items()})
+    return ArrayRecord({name: encode(array) for name, array in arrays.items()})
 
 
 def from_record(record: ArrayRecord) -> Arrays:
@@ -29,96 +38,132 @@ def from_record(record: ArrayRecord) -> Arrays:
 
 
 def view(data: bytes) -> NDArray:
-    """A read-only array on the bytes of a .npy file. Flower's own reader would copy them."""
-    file = io.BytesIO(data)
-    np.lib.format.read_magic(file)
-    shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    if dtype.kind not in "biufc":
-        raise ValueError(f"an array holds {dtype}, not numbers")
-    return np.ndarray(shape, dtype, data, file.tell(), order="F" if fortran else "C")
+    """A read-only array on the bytes of a .npy file.
+
+    Flower's own reader copies them, which costs a site two models' worth of memory.
+    """
+    start = 10 + int.from_bytes(data[8:10], "little")
+    shape, fortran, dtype = _parse_npy_header(data[:start])
+    return np.ndarray(shape, dtype, data, start, order="F" if fortran else "C")
 
 
-def _encode(array: NDArray) -> Array:
+@lru_cache(maxsize=256)  # parsing takes longer than a small model's arithmetic
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    file = io.BytesIO(header)
+    try:
+        np.lib.format.read_magic(file)
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    except Exception as error:  # NumPy parses the header as Python, and lets any error through
+        raise ValueError(f"an array has a broken header: {error!r}") from error
+    if dtype.kind not in "biufc" or min(shape, default=0) < 0:
+        raise ValueError(f"an array is {dtype}{list(shape)}, not numbers in a shape")
+    return shape, fortran, dtype
+
+
+def encode(array: NDArray) -> Array:
     if isinstance(data := array.base, bytes):  # it came from `view`, so it is encoded already
         return Array(str(array.dtype), array.shape, NPY, data)
     return Array(array)
 
 
-def header(packet: Packet) -> str:
-    names = {group: list(getattr(packet, group)) for group in packet.GROUPS}
-    return json.dumps({"format": FORMAT, "names": names, **packet.model_dump()})
+def header(packet: Packet, model_key: str = "arrays") -> str:
+    names = {group: list(arrays) for group, arrays in packet.groups().items()}
+    return json.dumps({"format": FORMAT, "names": names, "key": model_key, **packet.model_dump()})
+
+
+def is_ours(record_key: str) -> bool:
+    return record_key == HEADER or record_key.startswith(f"{HEADER}.")
 
 
 class Encoder:
     """Encodes the packets of one exchange, and what they have in common only once."""
 
-    def __init__(self) -> None:
-        self._shared: dict[str, ArrayRecord] = {}
+    def __init__(self, model_key: str = "arrays") -> None:
+        self._model_key = model_key
+        self._shared: dict[tuple[str, str], Array] = {}
 
     def content(self, packet: Packet) -> RecordDict:
-        content = RecordDict({HEADER: ConfigRecord({"header": header(packet)})})
-        for group, record in self._records(packet).items():
-            content[_record_key(group)] = record
+        content = RecordDict({HEADER: ConfigRecord({"header": header(packet, self._model_key)})})
+        for group, arrays in self._encode(packet).items():
+            content[_record_key(group, self._model_key)] = ArrayRecord(arrays)
         return content
 
     def tensors(self, packet: Packet) -> list[bytes]:
-        return [
-            array.data for record in self._records(packet).values() for array in record.values()
-        ]
+        return [array.data for group in self._encode(packet).values() for array in group.values()]
 
-    def _records(self, packet: Packet) -> dict[str, ArrayRecord]:
-        records = {}
-        for group in packet.GROUPS:
-            if arrays := getattr(packet, group):
-                records[group] = self._shared.get(group) or to_record(arrays)
-                if group in _SAME_FOR_ALL_SITES:
-                    self._shared[group] = records[group]
-        return records
+    def _encode(self, packet: Packet) -> dict[str, dict[str, Array]]:
+        return {
+            group: {name: self._array(group, name, array) for name, array in arrays.items()}
+            for group, arrays in packet.groups().items()
+            if arrays
+        }
+
+    def _array(self, group: str, name: str, array: NDArray) -> Array:
+        if group not in ("model", "global_control"):
+            return encode(array)
+        if (group, name) not in self._shared:
+            self._shared[group, name] = encode(array)
+        return self._shared[group, name]
+
+
+def metrics_in(content: RecordDict) -> dict[str, Any]:
+    return {
+        name: each for record in content.metric_records.values() for name, each in record.items()
+    }
+
+
+def size(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
 
 
 def to_list(packet: Packet) -> list[NDArray]:
-    return [array for group in packet.GROUPS for array in getattr(packet, group).values()]
+    return [array for arrays in packet.groups().values() for array in arrays.values()]
 
 
-def from_list(kind: type[P], scalars: Mapping[str, Any], arrays: Iterable[NDArray]) -> P:
-    def split(names: Mapping[str, Sequence[str]]) -> dict[str, Arrays]:
-        keys = [f"{group}/{name}" for group in kind.GROUPS for name in names[group]]
+def from_list(parse: Parser[P], scalars: Mapping[str, Any], arrays: Iterable[NDArray]) -> P:
+    def split(fields: dict[str, Any]) -> Groups:
+        names: Mapping[str, Sequence[str]] = fields["names"]
+        keys = [f"{group}/{name}" for group in names for name in names[group]]
         values = list(arrays)
         if len(values) != len(keys):
             raise ValueError(f"it holds {len(values)} arrays, and its header names {len(keys)}")
         return unflatten(dict(zip(keys, values, strict=True)))
 
-    return _decode(kind, scalars.get(HEADER), split)
+    return _decode(parse, scalars.get(HEADER), split)
 
 
-def from_content(kind: type[P], content: RecordDict) -> P:
-    def split(names: Mapping[str, Sequence[str]]) -> dict[str, Arrays]:
+def from_content(parse: Parser[P], content: RecordDict) -> P:
+    def split(fields: dict[str, Any]) -> Groups:
         return {
-            group: from_record(content.array_records[_record_key(group)])
-            for group in kind.GROUPS
-            if names[group]
+            group: from_record(content.array_records[_record_key(group, fields["key"])])
+            for group in fields["names"]
+            if fields["names"][group]
         }
 
     record = content.config_records.get(HEADER)
-    return _decode(kind, record and record.get("header"), split)
+    return _decode(parse, record and record.get("header"), split)
 
 
-def _decode(kind: type[P], text: object, split: Callable[[Any], dict[str, Arrays]]) -> P:
-    what = f"The {kind.__name__.lower()}"
+_GROUPS = "model", "global_control", "control", "delta", "moves", "buffers"
+
+
+def _decode(parse: Parser[P], text: object, split: Callable[[dict[str, Any]], Groups]) -> P:
     if not isinstance(text, str):
         raise ScaffoldError(
-            f"{what} comes from plain FedAvg code, or from Flower's other API. {PAIRING}"
+            f"The message comes from plain FedAvg code, or from Flower's other API. {PAIRING}"
         )
     try:
-        fields = json.loads(text)
-        check_format(fields["format"], what)
-        fields = {key: value for key, value in fields.items() if key not in kind.GROUPS}
-        return kind.model_validate(fields | split(fields["names"]))
-    except (EOFError, KeyError, TypeError, ValueError) as error:
+        if len(text) > _LONGEST_HEADER:
+            raise ValueError(f"its header has more than {_LONGEST_HEADER:,} characters")
+        fields = pydantic_core.from_json(text)  # it limits the nesting
+        check_format(fields["format"], "The message", oldest=FORMAT)
+        groups = split(fields)
+        return parse(fields | {group: groups.get(group, {}) for group in _GROUPS})
+    except (IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise ScaffoldError(
-            f"{what} is malformed ({error}). Remove any mod or wrapper that changes messages."
+            f"The message is malformed ({error}). Remove any mod or wrapper that changes messages."
         ) from error
 
 
-def _record_key(group: str) -> str:
-    return "arrays" if group == "model" else f"{HEADER}.{group}"  # "arrays" is FedAvg's key
+def _record_key(group: str, model_key: str) -> str:
+    return model_key if group == "model" else f"{HEADER}.{group}"

@@ -7,13 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .table import OUTCOMES, Run, printable
+from .._core.errors import printable
+from .stored import OUTCOMES, StoredRun
+from .table import SOURCES, name_of
 
 _MARKS = dict(zip(OUTCOMES, [("s", "0.45"), ("D", "darkorange"), ("x", "crimson")], strict=True))
-_SOURCES = {"central": "central", "federated": "federated", "train": "training"}
 
 
-def draw(runs: list[Run]) -> Figure:
+def draw(runs: list[StoredRun]) -> Figure:
     panels = [
         *_learning_curves(runs),
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
@@ -25,7 +26,7 @@ def draw(runs: list[Run]) -> Figure:
         top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         for axes, panel in zip(top.subplots(1, len(panels)), panels, strict=True):
             _curves(axes, runs, *panel)
-        names = [printable(str(run.folder))[-40:] for run in runs]
+        names = [name_of(run)[-40:] for run in runs]
         top.legend(axes.lines[: len(runs)], names, loc="outside upper center", ncols=len(runs))
         row = bottom.subplots(1, len(runs), squeeze=False)[0]
         for axes, run, name in zip(row, runs, names, strict=True):
@@ -35,20 +36,13 @@ def draw(runs: list[Run]) -> Figure:
     return figure
 
 
-def _learning_curves(runs: list[Run]) -> list[tuple[str, str, str]]:
+def _learning_curves(runs: list[StoredRun]) -> list[tuple[str, str, str]]:
     """At most two of the user's own metrics, evaluations before training."""
-    found = {
-        (kind, name, f"{printable(name)} ({source})"): None
-        for kind, source in _SOURCES.items()
-        for run in runs
-        for line in run.lines
-        for name in line["metrics"]
-        if line["kind"] == kind and not name.startswith("scaffold/")
-    }
-    return list(found)[:2]
+    found = dict.fromkeys(each for run in runs for each in run.own_metrics())
+    return [(kind, name, f"{printable(name)} ({SOURCES[kind]})") for kind, name in found][:2]
 
 
-def _curves(axes: Axes, runs: list[Run], kind: str, metric: str, title: str) -> None:
+def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:
     everything = [run.series(kind, metric) for run in runs]
     for series in everything:
         axes.plot(list(series), list(series.values()), marker=".", markersize=3)
@@ -64,9 +58,9 @@ def _curves(axes: Axes, runs: list[Run], kind: str, metric: str, title: str) -> 
     axes.grid(alpha=0.3)
 
 
-def _attendance(axes: Axes, run: Run) -> None:
+def _attendance(axes: Axes, run: StoredRun) -> None:
     rows = {site: row for row, site in enumerate(run.sites())}
-    size = min(max(130 / max(len(rows), run.progress.round), 1.5), 6)
+    size = min(max(130 / max(len(rows), run.state.round), 1.5), 6)
     for outcome, (marker, colour) in _MARKS.items():
         events = run.events(outcome)
         points = [number for number, _ in events], [rows[site] for _, site in events]

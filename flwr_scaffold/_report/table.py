@@ -1,74 +1,72 @@
-"""A state folder, read without disturbing it, and its table of sites."""
+"""The report's text: a run's sites, and several runs side by side."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from .._core.errors import ScaffoldError
-from .._server import checkpoint, history
-from .._server.ledger import Ledger, Member
+from .._core.errors import printable
+from .stored import OUTCOMES, StoredRun
 
-OUTCOMES = "accepted", "repaired", "missed"
+SOURCES = {"central": "central", "federated": "federated", "train": "training"}
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    progress: checkpoint.Progress
-    members: dict[str, Member]
-    lines: list[dict[str, Any]]
-    sound: bool
-    verdict: str
-
-    @classmethod
-    def read(cls, folder: Path) -> "Run":
-        if not (folder / checkpoint.CHECKPOINT).is_file():
-            cause = "holds no SCAFFOLD checkpoint" if folder.is_dir() else "is not a folder"
-            raise ScaffoldError(f"{folder} {cause}. Name the state_dir of a strategy.")
-        ledger = Ledger(folder / checkpoint.CONTROLS, durable=False)
-        progress, _ = checkpoint.load(folder, ledger)
-        try:
-            sound, verdict = True, f"holds, with a relative error of {ledger.check():.1e}"
-        except ScaffoldError as error:
-            if checkpoint.load(folder, ledger)[0] != progress:  # a live run has moved on
-                return cls.read(folder)
-            sound, verdict = False, f"FAILS. {error}"
-        lines = history.read(folder, progress.round)
-        return cls(folder, progress, ledger.members, lines, sound, verdict)
-
-    def series(self, kind: str, metric: str) -> dict[int, float]:
-        return {
-            line["round"]: line["metrics"][metric]
-            for line in self.lines
-            if line["kind"] == kind and metric in line["metrics"]
-        }
-
-    def events(self, outcome: str) -> list[tuple[int, str]]:
-        return [(line["round"], site) for line in self.lines for site in line.get(outcome, [])]
-
-    def sites(self) -> list[str]:
-        """All that ever took part, with numbers in their natural order."""
-        sites = {*self.members, *(site for each in OUTCOMES for _, site in self.events(each))}
-        return sorted(sites, key=lambda site: (len(site) if site.isdigit() else math.inf, site))
-
-
-def printable(text: str) -> str:
-    """A site's id is untrusted: it must not steer a terminal."""
-    return text if text.isprintable() else repr(text)
-
-
-def describe(run: Run) -> str:
+def describe(run: StoredRun) -> str:
+    state = run.state
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
-    rows = [["site", "weight", "control norm", "last heard", *OUTCOMES]]
+    entries = state.controls.facts().get("entries", {})
+    rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES]]
     for site in run.sites():
-        facts = ["retired", "-", "-"]
-        if member := run.members.get(site):
-            norm = math.sqrt(member.squared_norm)
-            facts = [f"{member.weight:.10g}", f"{norm:.3g}", f"round {member.last_heard}"]
+        facts = ["retired", "-", "-", "-"]
+        if member := state.members.sites.get(site):
+            facts = [
+                "dormant" if member.dormant else "active",
+                "-",
+                "-",
+                f"round {member.last_heard}",
+            ]
+        if entry := entries.get(site):
+            facts[1:3] = f"{entry['weight']:.10g}", f"{math.sqrt(entry['squared_norm']):.3g}"
         rows.append([printable(site), *facts, *(str(count[site]) for count in counts)])
+    title = f"{name_of(run)}: {state.round} rounds, {len(state.members.sites)} members"
+    check = f"Check that the global control is the mean of the sites' controls: {run.verdict}"
+    return "\n".join([title, *_aligned(rows), check])
+
+
+def compare(runs: list[StoredRun]) -> str:
+    """Each run's final metrics, and what it took to reach the first run's."""
+    blocks = []
+    for kind, metric in runs[0].own_metrics():
+        first = list(runs[0].series(kind, metric).values())
+        if (target := first[-1]) == first[0]:
+            continue
+        rising = "loss" not in metric.lower() and target > first[0]
+        goal = f"{'≥' if rising else '≤'} {target:.4g}"
+        rows = [
+            [f"{printable(metric)} ({SOURCES[kind]})", "final", f"rounds to {goal}", "MB to it"]
+        ]
+        for run in runs:
+            series = run.series(kind, metric)
+            reached = [
+                k for k, value in series.items() if (value >= target if rising else value <= target)
+            ]
+            traffic = run.traffic(reached[0]) if reached else None
+            rows.append(
+                [
+                    name_of(run),
+                    f"{series[max(series)]:.4g}" if series else "-",
+                    str(reached[0]) if reached else "never",
+                    "-" if traffic is None else f"{traffic / 1e6:,.2f}",
+                ]
+            )
+        blocks.append("\n".join(_aligned(rows)))
+    return (
+        "\n\n".join(blocks) or "The first run has no metric to compare by. Give it an evaluate_fn."
+    )
+
+
+def name_of(run: StoredRun) -> str:
+    return printable(str(run.folder))
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    table = ["  ".join([site.ljust(first), *map(str.rjust, rest, widths)]) for site, *rest in rows]
-    title = f"{printable(str(run.folder))}: {run.progress.round} rounds, {len(run.members)} members"
-    return "\n".join([title, *table, f"L5 (c is the mean of the sites' controls) {run.verdict}"])
+    return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]

@@ -3,7 +3,8 @@
 from collections import deque
 from statistics import median
 
-from .exchange import logger
+from .._core.errors import logger
+from .settings import Settings
 
 _MEMORY = 100  # rounds
 _DRIFT_GROWTH = 8.0
@@ -16,33 +17,41 @@ class DivergenceAlarm:
     Drift alone also grows with the step size and with K. Controls are gradients, and do not.
     """
 
-    def __init__(self, *, guarded: bool) -> None:
-        self._remedy = "a smaller learning rate"
-        if not guarded:
-            self._remedy = f"guard=True in the strategy, or {self._remedy}"
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._past: deque[tuple[float, float]] = deque(maxlen=_MEMORY)
         self._rung = False
 
     def observe(self, number: int, readings: dict[str, float], overflowed: bool) -> None:
         if overflowed:
-            self._ring(number, "a site's update is no longer finite")
-        if "client-drift" not in readings:
+            self._ring(number, readings, "a site's update is no longer finite")
+        if not readings.keys() >= {"client-drift", "control-spread"}:
             return
         drift, spread = readings["client-drift"], readings["control-spread"]
         if len(self._past) >= 2:
             drifts, spreads = zip(*self._past, strict=True)
             surge = drift > max(_DRIFT_GROWTH * median(drifts), *drifts)
             if surge and spread >= _SPREAD_GROWTH * median(spreads):
-                self._ring(number, f"client drift is {drift:.3g}, from {median(drifts):.3g}")
+                self._ring(
+                    number, readings, f"client drift is {drift:.3g}, from {median(drifts):.3g}"
+                )
         self._past.append((drift, spread))
 
     def forget(self) -> None:
         """A new member changes the problem, so the past is no measure."""
         self._past.clear()
 
-    def _ring(self, number: int, sign: str) -> None:
-        if not self._rung:
-            logger.warning(
-                "Training is diverging: in round %d, %s. Try %s.", number, sign, self._remedy
-            )
+    def _ring(self, number: int, readings: dict[str, float], sign: str) -> None:
+        if self._rung:
+            return
+        settings, remedies = self._settings, ["a smaller learning rate at the sites"]
+        if settings.server_momentum:
+            remedies.append("a smaller server_momentum")
+        if settings.server_optimizer == "adam" or settings.step_size > 1:
+            remedies.append("a smaller server_learning_rate")
+        if settings.controls and settings.guard is not True and "correction-kept" not in readings:
+            remedies.append("guard=True in the strategy")
+        logger.warning(
+            "Training is diverging: in round %d, %s. Try %s.", number, sign, ", or ".join(remedies)
+        )
         self._rung = True

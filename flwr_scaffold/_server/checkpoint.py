@@ -1,133 +1,131 @@
-"""The state folder: who may use it, and the checkpoint in it."""
+"""The server's state as files, in today's format or an earlier one."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-import filelock
-import numpy as np
 from pydantic import BaseModel
 
 from .._core import storage
 from .._core.algorithm import Arrays
 from .._core.errors import ScaffoldError
-from .._core.messages import Layout, is_positional
-from .ledger import Ledger, Member
+from .._core.layout import Layout
+from .controls import LedgerControls
+from .history import HISTORY
+from .members import Member, Members
+from .optimizer import Model
+from .settings import Settings
+from .state import Controls, State
+from .sums import SumControls
 
 CHECKPOINT = "checkpoint.safetensors"
-FROZEN = "frozen.safetensors"
 CONTROLS = "controls"
+_FROZEN = "frozen.safetensors"
+_MOMENT = "moment."
 
-
-class Progress(BaseModel):
-    """What a run must remember besides its arrays and members."""
-
-    round: int = 0  # rounds completed
-    seed: int
-    settings: dict[str, Any]  # those that a resume may not change
-    layout: Layout | None = None  # known from the first enrolment on
-    retired: list[str] = []
+# What a run did before each setting existed.
+_EARLIER_SETTINGS = {
+    "server_momentum": 0.0,
+    "server_optimizer": "sgd",
+    "average": False,
+    "controls": True,
+    "bits": None,
+    "secure_aggregation": False,
+    "retire_after": None,
+}
 
 
 class _Facts(BaseModel):
-    progress: Progress
+    round: int
+    seed: int
+    settings: dict[str, Any]
+    sampling: dict[str, Any]
+    layout: Layout
+    averaged: int = 0
     members: dict[str, Member]
-    scale: float
+    retired: list[str]
+    lapsed: list[str] = []
+    controls: dict[str, Any]
 
 
-def load(folder: Path, ledger: Ledger) -> tuple[Progress, Arrays]:
-    """Fill the ledger from the folder's checkpoint, and return the progress and the model."""
+def make_controls(
+    settings: Settings, folder: Path | None, total: Arrays, facts: dict[str, Any]
+) -> Controls:
+    if settings.secure_aggregation:
+        return SumControls(total, facts)
+    return LedgerControls(folder and folder / CONTROLS, total, facts)
+
+
+def files(folder: Path) -> list[Path]:
+    return [folder / CHECKPOINT, folder / _FROZEN, folder / HISTORY, *folder.glob(f"{CONTROLS}/*")]
+
+
+def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) -> None:
+    """Commit. Until the last write's rename, the folder holds the previous checkpoint."""
+    layout, model, members = state.layout, state.model, state.members
+    if state.fingerprints and not (folder / CHECKPOINT).exists():
+        storage.write(folder / _FROZEN, {"model": layout.select(model.x, "frozen")}, durable=True)
+    x, result = (layout.select(each, "trained", "buffer") for each in (model.x, model.result))
+    groups = {
+        "model": x,
+        "result": {name: array for name, array in result.items() if array is not x[name]},
+        "total": state.controls.total,
+        **{_MOMENT + name: arrays for name, arrays in model.moments.items()},
+    }
+    facts = _Facts(
+        round=last_round,
+        seed=state.seed,
+        settings=state.settings.model_dump(exclude={"state_dir"}),
+        sampling=sampling,
+        layout=layout,
+        averaged=model.averaged,
+        members=members.sites,
+        retired=sorted(members.retired),
+        lapsed=sorted(members.lapsed),
+        controls=state.controls.facts(),
+    )
+    storage.write(folder / CHECKPOINT, groups, facts.model_dump_json(), durable=True)
+
+
+def load(folder: Path) -> tuple[State, dict[str, Any]]:
+    """The state, with the settings that it was run with, and the sampling arguments."""
+    if not (folder / CHECKPOINT).is_file():
+        cause = "holds no SCAFFOLD checkpoint" if folder.is_dir() else "is not a folder"
+        raise ScaffoldError(f"{folder} {cause}. Name the state_dir of a strategy.")
     groups, text = storage.read(folder / CHECKPOINT)
-    facts = _Facts.model_validate_json(text)
-    ledger.members, ledger.scale, ledger.total = facts.members, facts.scale, groups["total"]
-    layout, model = facts.progress.layout, groups["model"]
-    assert layout
-    if "frozen" in layout.roles.values():
-        model |= storage.read(folder / FROZEN)[0]["model"]
-    return facts.progress, {name: model[layout.ties.get(name, name)] for name in layout.roles}
+    stored = json.loads(text)
+    facts = _Facts.model_validate(_from_format_1(stored) if "progress" in stored else stored)
+    settings = Settings.model_validate(_EARLIER_SETTINGS | facts.settings | {"state_dir": folder})
+    layout = facts.layout
+    frozen = storage.read(folder / _FROZEN)[0]["model"] if "frozen" in layout.roles.values() else {}
+    x = layout.tie(groups["model"] | frozen)
+    moments = {
+        group.removeprefix(_MOMENT): arrays
+        for group, arrays in groups.items()
+        if group.startswith(_MOMENT)
+    }
+    state = State(
+        settings=settings,
+        seed=facts.seed,
+        round=facts.round,
+        layout=layout,
+        fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},
+        model=Model(x, layout.tie(x | groups.get("result", {})), moments, facts.averaged),
+        members=Members(facts.members, facts.retired, facts.lapsed),
+        controls=make_controls(settings, folder, groups.get("total", {}), facts.controls),
+    )
+    return state, facts.sampling
 
 
-class StateFolder:
-    """A run's exclusive use of its `state_dir`."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lock = filelock.FileLock(path / "lock", thread_local=False)
-        self._left_as: tuple[int, ...] | None = None
-
-    @property
-    def held(self) -> bool:
-        return self._lock.is_locked
-
-    def hold(self) -> None:
-        if self.held:
-            return
-        try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise self._refusal("is in use by a live run", "Stop that run") from None
-        except OSError as error:
-            raise self._refusal(f"is not a writable folder ({error})", "Make it one") from error
-        if self._left_as not in (None, self._stamp()):
-            self._lock.release()
-            raise self._refusal("was changed by another run", "Run again to resume from there")
-
-    def release(self) -> None:
-        if self.held:
-            self._left_as = self._stamp()
-            self._lock.release()
-
-    def resume(self, ledger: Ledger, fresh: Progress, initial: Arrays) -> tuple[Progress, Arrays]:
-        """Carry on from the checkpoint, if it is this run's. Without one, start afresh."""
-        storage.sweep(self.path)
-        storage.sweep(self.path / CONTROLS)
-        if not (self.path / CHECKPOINT).exists():
-            return fresh, initial
-        progress, model = load(self.path, ledger)
-        progress.settings["bind_nodes"] |= fresh.settings["bind_nodes"]  # on later, but never off
-        for name, value in fresh.settings.items():
-            if progress.settings[name] != value:
-                raise self._refusal(
-                    f"is from a run with {name}={progress.settings[name]!r}, not {value!r}",
-                    "Use that setting",
-                )
-        assert progress.layout
-        if difference := _difference(model, initial, progress.layout):
-            raise self._refusal(f"is from another model: {difference}", "Use that model")
-        ledger.check()
-        return progress, model
-
-    def save(self, progress: Progress, model: Arrays, ledger: Ledger) -> None:
-        """Commit. Until the last write's rename, the folder holds the previous checkpoint."""
-        layout = progress.layout
-        assert layout
-        if "frozen" in layout.roles.values() and not (self.path / CHECKPOINT).exists():
-            frozen = layout.select(model, "frozen")
-            storage.write(self.path / FROZEN, {"model": frozen}, durable=True)
-        groups = {"model": layout.select(model, "trained", "buffer"), "total": ledger.total}
-        facts = _Facts(
-            progress=progress, members=ledger.members, scale=ledger.scale
-        ).model_dump_json()
-        storage.write(self.path / CHECKPOINT, groups, facts, durable=True)
-
-    def _stamp(self) -> tuple[int, ...]:
-        path = self.path / CHECKPOINT
-        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else ()
-
-    def _refusal(self, cause: str, remedy: str) -> ScaffoldError:
-        return ScaffoldError(f"state_dir {self.path} {cause}. {remedy}, or name another folder.")
-
-
-def _difference(stored: Arrays, given: Arrays, layout: Layout) -> str | None:
-    if len(stored) != len(given):
-        return f"it has {len(stored)} arrays, and this one has {len(given)}"
-    named = not is_positional(list(given))
-    for (name, old), (new_name, new) in zip(stored.items(), given.items(), strict=True):
-        if (named and name != new_name) or (old.shape, old.dtype) != (new.shape, new.dtype):
-            return (
-                f"it has {name!r} as {old.dtype}{list(old.shape)} "
-                f"where this one has {new_name!r} as {new.dtype}{list(new.shape)}"
-            )
-        if layout.roles[name] == "frozen" and not np.array_equal(old, new):
-            return f"its frozen {name!r} has other values (if they are random, seed them)"
-    return None
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    """It kept a site's membership and its entry in the ledger as one record."""
+    progress, members, entries = old["progress"], {}, {}
+    for site, each in old["members"].items():
+        members[site] = Member(each["node"], each["last_heard"], each["missed"])
+        entries[site] = {name: each[name] for name in ("weight", "version", "squared_norm")}
+    sampling = {
+        "fraction": progress["settings"].pop("fraction of sites per round"),
+        "minimum": progress["settings"].pop("fewest sites per round"),
+    }
+    controls = {"entries": entries, "scale": old["scale"]}
+    return {**progress, "sampling": sampling, "members": members, "controls": controls}

@@ -4,11 +4,16 @@ import math
 
 import numpy as np
 
-from .._core.algorithm import Arrays, control_dtype, squared_norm, zero_control
-from .._core.messages import Layout, Reply, is_positional
+from .._core import codec
+from .._core.algorithm import Arrays, squared_norm, widen, zero_control
+from .._core.layout import Layout, is_positional
+from .._core.messages import HEAVIEST, LIGHTEST, Enrol, Enrolled, Reply, Trained
 from .._core.storage import digest
 
+LARGEST_NORM = 1e19  # its square fits float32
+
 _REWRITTEN = "Remove any mod or wrapper that changes replies."
+_SAME_MODEL = "Give every site the server's model, and remove any mod that changes replies."
 
 
 class RejectedError(Exception):
@@ -16,8 +21,6 @@ class RejectedError(Exception):
 
 
 class NotFiniteError(RejectedError):
-    """The reply holds a NaN or an infinity."""
-
     def __init__(self, what: str, name: str) -> None:
         super().__init__(
             f"Its {what} for {name!r} holds NaN or overflows. "
@@ -27,74 +30,129 @@ class NotFiniteError(RejectedError):
 
 def weight_of(reply: Reply, weighting: str) -> float:
     examples = reply.num_examples
-    if not (isinstance(examples, int | float) and 0 < examples < math.inf):
+    if not (isinstance(examples, int | float) and LIGHTEST <= examples <= HEAVIEST):
         raise RejectedError(
-            f"Its weight is {examples!r}. Give the number of the site's examples, above 0."
+            f"Its weight is {examples!r}. Give the number of the site's examples, from "
+            f"{LIGHTEST:g} to {HEAVIEST:g}, under the strategy's weighted_by_key if it has one."
         )
     return float(examples) if weighting == "examples" else 1.0
 
 
-def check_enrolment(reply: Reply, model: Arrays, warm_start: bool) -> Arrays:
-    """Return the site's first control."""
-    layout = reply.layout
-    if layout is None or not _fits(layout, list(model)):
+def check_enrolment(reply: Enrolled, instruction: Enrol) -> Arrays:
+    """Return the site's first control, if it gave one."""
+    layout, model = reply.layout, instruction.model
+    if reply.init not in (None, instruction.init) or (reply.init and not layout):
+        raise RejectedError(f"It does not follow its instruction. {_REWRITTEN}")
+    if not layout:
+        return {}
+    if not _fits(layout, model, rename=instruction.names_open and is_positional(model)):
         raise RejectedError(f"It does not describe the server's model. {_REWRITTEN}")
     trained = layout.select(dict(zip(layout.roles, model.values(), strict=True)), "trained")
-    _check_arrays("control", reply.delta, trained if warm_start else {})
-    return reply.delta or zero_control(trained)
+    _check_floats(trained)
+    if not reply.init:
+        return {}
+    expected = trained if reply.init == "gradient" else {}
+    _check_forms("control", reply.delta, _forms(expected, instruction.bits))
+    control = codec.decode(reply.delta, instruction.bits, trained) or zero_control(trained)
+    check_control(reply, control)
+    return control
 
 
-def check_update(reply: Reply, trained: Arrays, buffers: Arrays) -> None:
-    _check_arrays("control delta", reply.delta, trained)
-    explicit = {name: array for name, array in trained.items() if name not in reply.spans}
-    _check_arrays("update", reply.moves, explicit)
-    changed = {name: array for name, array in buffers.items() if name in reply.buffers}
-    _check_arrays("buffer", reply.buffers, changed, widened=False)
-    _finite_norm("update", reply.moves)
-    for name, buffer in reply.buffers.items():
-        if not np.isfinite(buffer).all():
-            raise NotFiniteError("buffer", name)
-    if reply.seal != reply.compute_seal():
+def check_update(
+    reply: Trained, model: Arrays, layout: Layout, bits: codec.Bits, controls: bool
+) -> Arrays:
+    """Check names, shapes and dtypes. Return the arrays that the site has trained."""
+    trainable = layout.select(model, "trained") if layout.declared else _untied(model, layout)
+    named = reply.delta if controls else reply.moves
+    trained = {name: array for name, array in trainable.items() if name in named}
+    _check_floats(trained)
+    _check_forms("control delta", reply.delta, _forms(trained if controls else {}, bits))
+    explicit = {name: array for name, array in trained.items() if name not in reply.step_sums}
+    _check_forms("update", reply.moves, _forms(explicit, bits))
+    if not trained or reply.step_sums.keys() - reply.delta.keys():
+        raise RejectedError(f"It does not say what it trained. {_REWRITTEN}")
+    buffers = {
+        name: (array.shape, array.dtype)
+        for name, array in _untied(model, layout).items()
+        if name in reply.buffers and name not in trained
+    }
+    _check_forms("buffer", reply.buffers, buffers)
+    for name, first in reply.ties.items():
+        known = layout.ties.get(name) == first
+        new = not layout.declared and layout.roles.get(name) == "buffer" and first in trained
+        if not (
+            known or (new and name not in trained and np.array_equal(model[name], model[first]))
+        ):
+            raise RejectedError(f"It ties {name!r} to {first!r}, unlike the others. {_SAME_MODEL}")
+    return trained
+
+
+def check_values(reply: Trained, moves: Arrays, model: Arrays, control_norms: float) -> None:
+    """`control_norms` bounds ‖Δc_i‖ + ‖c‖, and so the moves that follow from them."""
+    sizes = {
+        "update": {name: step_sum * control_norms for name, step_sum in reply.step_sums.items()}
+        | {name: math.sqrt(squared_norm([move])) for name, move in moves.items()},
+        "buffer": {
+            name: float(np.abs(widen(buffer)).max(initial=0))
+            for name, buffer in reply.buffers.items()
+        },
+    }
+    for what, by_name in sizes.items():
+        for name, size in by_name.items():
+            half_precision = what == "update" and model[name].dtype == np.float16
+            if not size <= (np.finfo(np.float16).max if half_precision else LARGEST_NORM):
+                raise NotFiniteError(what, name)
+    if reply.checksum != reply.compute_checksum():
         raise RejectedError(f"Its arrays were changed after training. {_REWRITTEN}")
 
 
 def check_control(reply: Reply, control: Arrays) -> float:
     """Check the control that the reply leads to, and return its squared norm."""
-    size = _finite_norm("control", control)
+    size = 0.0
+    for name, array in sorted(control.items()):
+        if not (size := size + squared_norm([array])) <= LARGEST_NORM**2:
+            raise NotFiniteError("control", name)
     if reply.version != digest(control):
         raise RejectedError(f"Its control is not the one that the site stored. {_REWRITTEN}")
     return size
 
 
-def _finite_norm(what: str, arrays: Arrays) -> float:
-    """A finite squared norm also rules out values so large that the sums would overflow."""
-    total = 0.0
-    for name, array in sorted(arrays.items()):
-        if not math.isfinite(total := total + squared_norm([array])):
-            raise NotFiniteError(what, name)
-    return total
-
-
-def _fits(layout: Layout, names: list[str]) -> bool:
+def _fits(layout: Layout, model: Arrays, *, rename: bool) -> bool:
     tied = {name for name, role in layout.roles.items() if role == "tied"}
+    if len(layout.roles) != len(model) or not (rename or list(layout.roles) == list(model)):
+        return False
+    named = dict(zip(layout.roles, model.values(), strict=True))
     return (
-        (len(layout.roles) == len(names) if is_positional(names) else list(layout.roles) == names)
+        layout.declared
         and "trained" in layout.roles.values()
         and set(layout.ties) == tied
         and set(layout.ties.values()) <= set(layout.roles) - tied
+        and all(np.array_equal(named[name], named[first]) for name, first in layout.ties.items())
     )
 
 
-def _check_arrays(what: str, arrays: Arrays, like: Arrays, *, widened: bool = True) -> None:
-    remedy = "Give every site the server's model, and remove any mod that changes replies."
-    if unknown := sorted(arrays.keys() - like.keys()):
-        raise RejectedError(f"It has an unexpected {what} for {unknown[0]!r}. {remedy}")
-    for name, expected in like.items():
+def _untied(model: Arrays, layout: Layout) -> Arrays:
+    return layout.select(model, "trained", "buffer")
+
+
+def _check_floats(trained: Arrays) -> None:
+    for name, array in trained.items():
+        if array.dtype.kind != "f":
+            raise RejectedError(f"It trains {name!r}, which holds {array.dtype}. {_SAME_MODEL}")
+
+
+def _forms(parameters: Arrays, bits: codec.Bits) -> dict[str, codec.Form]:
+    return {name: codec.form(array, bits) for name, array in parameters.items()}
+
+
+def _check_forms(what: str, arrays: Arrays, forms: dict[str, codec.Form]) -> None:
+    if unknown := sorted(arrays.keys() - forms.keys()):
+        raise RejectedError(f"It has an unexpected {what} for {unknown[0]!r}. {_SAME_MODEL}")
+    for name, (shape, dtype) in forms.items():
         if (array := arrays.get(name)) is None:
-            raise RejectedError(f"It lacks the {what} for {name!r}. {remedy}")
-        dtype = control_dtype(expected) if widened else expected.dtype
-        if (array.shape, array.dtype) != (expected.shape, dtype):
+            raise RejectedError(f"It lacks the {what} for {name!r}. {_SAME_MODEL}")
+        if (array.shape, array.dtype) != (shape, dtype):
             raise RejectedError(
                 f"Its {what} for {name!r} is {array.dtype}{list(array.shape)}, "
-                f"not {dtype}{list(expected.shape)}. {remedy}"
+                f"not {dtype}{list(shape)}. {_SAME_MODEL}"
             )

@@ -1,134 +1,144 @@
 """Finding out who an unknown node is, and making its site a member."""
 
 import uuid
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
 
-from .._core.algorithm import Arrays
-from .._core.messages import Instruction, Layout, Reply
-from .checkpoint import Progress
-from .checks import RejectedError, check_control, check_enrolment, weight_of
-from .exchange import Link, Tally, logger
-from .ledger import Ledger, Member
-from .roster import Roster, Seat
-from .settings import Settings
+from .._core.errors import ScaffoldError, logger
+from .._core.layout import Layout
+from .._core.messages import Enrol, Enrolled, Init
+from .._core.storage import fingerprint
+from .checks import RejectedError, check_enrolment, weight_of
+from .exchange import Link
+from .members import Connection
+from .metrics import Report, explain
+from .optimizer import Model
+from .round import rounding_seed
+from .state import State
 
-
-@dataclass(frozen=True)
-class _Applicant:
-    site: str
-    layout: Layout
-    member: Member
-    seat: Seat
+ATTEMPTS = 3  # before a federation in which nobody answers is given up
+_WAVES = 20  # of nodes that connect during one enrolment
+_LONGEST_WAIT_FOR_NEWCOMERS = 8  # rounds
 
 
-@dataclass
-class Enrolment:
-    """One round's enrolment. For the first round, this is the warm start."""
+def enrol(state: State, link: Link, report: Report) -> None:
+    """Enrol the nodes that are due. In the first round, this is the warm start."""
+    members = state.members
+    _enrol(state, link, report, state.round + 1)
+    for _ in range(ATTEMPTS - 1):
+        if not members.present():
+            _enrol(state, link, report, None)
+    if not members.connections and not members.lapsed:
+        raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
 
-    settings: Settings
-    progress: Progress
-    ledger: Ledger
-    roster: Roster
-    tally: Tally
 
-    def run(self, model: Arrays, link: Link, *, insist: bool) -> None:
-        """Ask the unknown nodes. With `insist`, also those whose last try was recent."""
-        number = self.progress.round + 1
-        instruction = Instruction(
-            ticket=uuid.uuid4().hex,
-            task="enrol",
-            round=number,
-            warm_start=self.settings.init == "gradient",
-            model=model,
-        )
-        asked: set[int] = set()
-        applicants: dict[int, _Applicant] = {}
-        # Nodes that connect meanwhile are asked too: a simulation registers them one by one.
-        while nodes := self.roster.strangers(None if insist else number) - asked:
-            asked |= nodes
-            answers = link.exchange((node, instruction) for node in sorted(nodes))
-            for node, reply in self.tally.replies(answers, {}):
-                try:
-                    if reply.ticket != instruction.ticket or node in applicants:
-                        raise RejectedError("It is late or repeated.")
-                    applicants[node] = self._read(node, reply, instruction)
-                except RejectedError as reason:
-                    self.tally.reject(f"site {reply.site!r}", reason)
-                del reply
-            self.roster.refresh(link.nodes())
+def _enrol(state: State, link: Link, report: Report, due_in: int | None) -> None:
+    members, settings, number = state.members, state.settings, state.round + 1
+    init = settings.init if settings.controls and not settings.secure_aggregation else None
+    # A node may be an absent member, whose gradient would be released only to be thrown away.
+    cautious = len(members.present()) < len(members.sites) or bool(members.lapsed)
+    asked: set[int] = set()
+    replies: dict[int, Enrolled] = {}
+    for _ in range(_WAVES):  # a simulation registers its nodes one by one
+        if not (nodes := members.unenrolled(due_in) - asked):
+            break
+        asked |= nodes
+        replies |= _ask(state, link, report, nodes, None if cautious else init)
+        members.refresh(link.nodes())
+        if not nodes & members.online & replies.keys():
+            break
+    if cautious and init:
+        known = members.sites.keys() | members.lapsed | members.retired
+        new = {node for node, reply in replies.items() if reply.layout and reply.site not in known}
+        replies = {node: reply for node, reply in replies.items() if node not in new}
+        replies |= _ask(state, link, report, new, init)
 
-        # In the order of site ids, since node ids differ from run to run and sums round.
-        self._admit_all(sorted(applicants.values(), key=lambda applicant: applicant.site))
-        for node in asked & self.roster.strangers(None):
-            self.roster.postpone(node, number)
+    _admit(state, report, {node: each for node, each in replies.items() if node in members.online})
+    failed = asked - {connection.node for connection in members.connections.values()}
+    for node in sorted(failed):
+        logger.warning("Node %d did not enrol, so its site takes no part for now.", node)
+        members.postpone(node, number)
+    report.not_enrolled = len(failed)
+    if failed - members.online:  # it may crash each time, and return under a new id
+        members.newcomers.postpone(number, _LONGEST_WAIT_FOR_NEWCOMERS)
 
-    def _read(self, node: int, reply: Reply, instruction: Instruction) -> _Applicant:
-        weight = weight_of(reply, self.settings.weighting)
-        control = check_enrolment(reply, instruction.model, instruction.warm_start)
-        size = check_control(reply, control)
-        if reply.site not in self.ledger.members:
-            self.ledger.store(reply.version, control)
-        member = Member(
-            weight=weight,
-            version=reply.version,
-            squared_norm=size,
-            last_heard=self.progress.round,
-            node=node,
-        )
-        assert reply.layout
-        known = self.progress.layout
-        layout = known if known and known == reply.layout else reply.layout
-        return _Applicant(reply.site, layout, member, Seat(node, reply.kept, reply.needs_frozen))
 
-    def _admit_all(self, applicants: list[_Applicant]) -> None:
-        applicants = [each for each in applicants if each.seat.node in self.roster.online]
-        if applicants and not self.progress.layout:  # the majority's
-            votes = Counter(each.layout.model_dump_json() for each in applicants)
-            self.progress.layout = Layout.model_validate_json(votes.most_common(1)[0][0])
-        claims = Counter(each.site for each in applicants) + Counter(self.roster.present())
-        for applicant in applicants:
-            try:
-                self._check(applicant, claims[applicant.site])
-            except RejectedError as reason:
-                self.tally.reject(f"site {applicant.site!r} (node {applicant.seat.node})", reason)
-            else:
-                self._admit(applicant)
+def _ask(
+    state: State, link: Link, report: Report, nodes: set[int], init: Init | None
+) -> dict[int, Enrolled]:
+    """The replies that pass their checks. Their controls go to disk as they come."""
+    secure = state.settings.secure_aggregation
+    instruction = Enrol(
+        ticket=uuid.uuid4().hex,
+        round=state.round + 1,
+        model={} if secure else state.model.x,
+        init=init,
+        names_open=_layout_is_open(state),
+        secure=secure,
+        bits=state.settings.bits,
+        seed=rounding_seed(state) + 1,
+    )
+    replies: dict[int, Enrolled] = {}
+    layouts: dict[str, Layout] = {}  # one object for all the sites that agree
+    answers = link.exchange(((node, instruction) for node in sorted(nodes)), Enrolled)
+    for node, reply in report.replies(answers, {}):
+        try:
+            if reply.ticket != instruction.ticket or node in replies:
+                raise RejectedError("It is late or repeated.")
+            control = check_enrolment(reply, instruction)
+            if reply.init:
+                weight_of(reply, state.settings.weighting)
+                state.controls.receive(reply, control)
+            layout = reply.layout and layouts.setdefault(
+                reply.layout.model_dump_json(), reply.layout
+            )
+            replies[node] = reply.model_copy(update={"delta": {}, "layout": layout})
+        except RejectedError as reason:
+            report.reject(f"site {reply.site!r}", reason)
+        del reply
+    return replies
 
-    def _check(self, applicant: _Applicant, claims: int) -> None:
-        node, member = applicant.seat.node, self.ledger.members.get(applicant.site)
-        if applicant.site in self.progress.retired:
-            self.roster.dismiss(node)
-            raise RejectedError("The site was retired. To join again, it needs a new site-id.")
-        if member and self.settings.bind_nodes:
-            if member.node != node:
-                raise RejectedError(
-                    f"The site is bound to node {member.node}. Start it with that node's key, "
-                    "or retire the site and give this node a new site-id."
-                )
-        elif claims > 1:
-            raise RejectedError("Another live node claims this site. Give each its own site-id.")
-        assert self.progress.layout
-        ours, theirs = _describe(self.progress.layout), _describe(applicant.layout)
-        for expected, found in zip(ours, theirs, strict=True):
-            if found != expected:
-                raise RejectedError(
-                    f"It has {found} where the federation has {expected}. "
-                    "Give every site the same model, with the same parameters frozen."
-                )
 
-    def _admit(self, applicant: _Applicant) -> None:
-        site, member, seat = applicant.site, applicant.member, applicant.seat
-        if known := self.ledger.members.get(site):
-            # Its control stands: a restart or a resume must not change the result.
-            seat.in_step &= known.version == member.version
-            self.ledger.amend(site, node=seat.node)
-            logger.info("Site %r is back, on node %d.", site, seat.node)
-        else:
-            self.ledger.enter(site, member, self.ledger.read(member.version))
-            if self.progress.round:
-                logger.info("Site %r has joined.", site)
-        self.roster.seats[site] = seat
+def _admit(state: State, report: Report, replies: dict[int, Enrolled]) -> None:
+    members, settings = state.members, state.settings
+    # In the order of site ids, since node ids differ from run to run and sums round.
+    ordered = sorted(replies.items(), key=lambda pair: pair[1].site)
+    votes = Counter(reply.layout.model_dump_json() for _, reply in ordered if reply.layout)
+    if votes and _layout_is_open(state):
+        _declare(state, Layout.model_validate_json(votes.most_common(1)[0][0]))
+    claimants = defaultdict(set)
+    for node, reply in ordered:
+        claimants[reply.site].add(node)
+    for node, reply in ordered:
+        refusal = members.refuse(reply.site, node, claimants[reply.site], settings.bind_nodes)
+        if refusal := refusal or _difference(state.layout, reply.layout):
+            report.reject(f"site {reply.site!r} (node {node})", refusal)
+            continue
+        weight = weight_of(reply, settings.weighting) if reply.init else 0.0
+        connection = Connection(node, state.controls.admit(reply, weight), reply.whole_model)
+        members.admit(reply.site, connection, state.round + 1)
+
+
+def _layout_is_open(state: State) -> bool:
+    return not state.round and not state.members.sites
+
+
+def _declare(state: State, layout: Layout) -> None:
+    """Take the majority's layout, and with it the arrays' names."""
+    x = dict(zip(layout.roles, state.model.x.values(), strict=True))
+    state.layout, state.model = layout, Model(x, x)
+    state.fingerprints = {k: fingerprint(each) for k, each in layout.select(x, "frozen").items()}
+
+
+def _difference(ours: Layout, theirs: Layout | None) -> str | None:
+    if not theirs or not ours.declared:
+        return None
+    for expected, found in zip(_describe(ours), _describe(theirs), strict=True):
+        if found != expected:
+            return (
+                f"It has {found} where the federation has {expected}. "
+                "Give every site the same model, with the same parameters frozen."
+            )
+    return None
 
 
 def _describe(layout: Layout) -> list[str]:

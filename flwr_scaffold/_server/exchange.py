@@ -1,15 +1,16 @@
-"""The server's view of the network, and the count of what came back over it."""
+"""The server's view of the network: instructions go out, and answers come back."""
 
-import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from .._core import storage
+from .._core.algorithm import NDArray
 from .._core.messages import Instruction, Reply
-from .._flower.compatibility import cause_of
+from .scratch import Scratch
 
-logger = logging.getLogger("flwr.scaffold")
+R = TypeVar("R", bound=Reply)
 
 
 @dataclass(frozen=True)
@@ -19,60 +20,81 @@ class Failure:
     reason: str
     answered: bool = False
 
-    @classmethod
-    def from_error(cls, text: str) -> "Failure":
-        return cls(cause_of(text))
+
+@dataclass
+class Traffic:
+    """Bytes of arrays and records."""
+
+    sent: int = 0
+    received: int = 0
 
 
 Requests = Iterable[tuple[int, Instruction]]
-Answers = Iterable[tuple[int | None, Reply | Failure]]  # by node, where Flower tells which
+Answers = Iterable[tuple[int | None, R | Failure]]  # by node, where Flower tells which
 
 
 class Link(Protocol):
-    """What each Flower API provides."""
+    """One round's traffic, as each Flower API provides it."""
+
+    traffic: Traffic
 
     def nodes(self) -> Iterable[int]:
         """The connected nodes."""
 
-    def exchange(self, requests: Requests) -> Answers:
-        """Send all the instructions, then yield the answers in the order of the requests."""
+    def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
+        """Send all the instructions, then yield the answers as they come."""
 
 
 @dataclass
-class Tally:
-    """What became of one round's instructions."""
+class SecureSum:
+    total: NDArray | None = None
+    why_not: str = "Too many sites dropped out for the rest to stay hidden."
+    metric_names: dict[int, str] = field(default_factory=dict)  # for each node in the total
+    drop_outs: dict[int, str] = field(default_factory=dict)  # node → reason
 
-    accepted: list[str] = field(default_factory=list)
-    repaired: list[str] = field(default_factory=list)
-    missed: list[str] = field(default_factory=list)
-    rejected: int = 0
-    overflowed: bool = False  # some were rejected for NaN
-    _reasons: Counter[str] = field(default_factory=Counter)
 
-    def reject(self, who: str, reason: object) -> None:
-        self.rejected += 1
-        self._warn(f"Rejected the reply of {who}", str(reason))
+class SecureLink(Link, Protocol):
+    weight_key: str
 
-    def replies(self, answers: Answers, sites: dict[int, str]) -> Iterator[tuple[int, Reply]]:
-        """The readable answers. The others are logged and counted."""
-        for node, answer in answers:
-            who = "a node" if node is None else f"node {node}"
-            who = f"site {sites[node]!r}" if node is not None and node in sites else who
-            if isinstance(answer, Reply):
-                assert node is not None
-                yield node, answer
-            elif answer.answered:
-                self.reject(who, answer.reason)
-            else:
-                self._warn(f"Error from {who}", answer.reason)
-            del answer  # or it would stay in memory while the next one arrives
+    def secure_sum(
+        self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
+    ) -> SecureSum:
+        """Add up the sites' vectors, unless too few remain or `may_unmask` declines them."""
 
-    def explain(self) -> str:
-        """The commonest reasons for having no usable reply."""
-        reasons = [f"\n- {reason}" for reason, _ in self._reasons.most_common(3)]
-        return "".join(reasons) or "\n- No reply came in time. Check the nodes' logs."
 
-    def _warn(self, event: str, reason: str) -> None:
-        logger.warning("%s: %s", event, reason)
-        known = next((each for each in self._reasons if each.endswith(reason)), None)
-        self._reasons[known or f"{event}: {reason}"] += 1
+def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
+    """The answers in the order of `nodes`, so that their order of arrival cannot change a sum.
+
+    A reply is not safe in the SuperLink, and memory must not grow with the cohort. So one that
+    comes early waits on disk.
+    """
+    queue, scratch = deque(nodes), Scratch()
+    expected = set(queue)
+    early: dict[int, R | Failure] = {}
+
+    def release(node: int) -> Iterator[tuple[int, R | Failure]]:
+        answer = early.pop(node)
+        if isinstance(answer, Failure):
+            yield node, answer
+            return
+        yield node, answer.model_copy(update=storage.unflatten(scratch.view(str(node))))
+        scratch.drop(str(node))
+
+    for node, answer in answers:
+        if node is None or node not in expected:
+            yield node, answer
+        elif node == queue[0]:
+            queue.popleft()
+            yield node, answer
+        elif isinstance(answer, Failure):
+            early[node] = answer
+        else:
+            scratch.put(str(node), storage.flatten(answer.groups()))
+            early[node] = answer.model_copy(update={group: {} for group in answer.GROUPS})
+        del answer  # or it would stay in memory while the next one arrives
+        expected -= {node}
+        while queue and queue[0] in early:
+            yield from release(queue.popleft())
+    for node in queue:
+        if node in early:
+            yield from release(node)

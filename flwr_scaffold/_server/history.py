@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,32 +32,38 @@ def append(folder: Path, number: int, kind: str, metrics: Mapping[str, Any], **f
         ) from error
 
 
-def read(folder: Path, completed: int) -> list[dict[str, Any]]:
-    return [line for line, _ in _lines(folder) if line["round"] <= completed]
+def read(folder: Path, completed: int) -> Iterator[dict[str, Any]]:
+    return takewhile(lambda line: line["round"] <= completed, (line for line, _ in _lines(folder)))
 
 
 def rewind(folder: Path, completed: int) -> None:
     """Drop what a stopped run wrote after its last checkpoint."""
-    lines = list(_lines(folder))
-    if completed == 0 and any(line["round"] > 1 for line, _ in lines):
-        raise ScaffoldError(
-            f"state_dir {folder} holds a run's history but not its checkpoint. "
-            "Restore the folder from a backup, or name another folder."
-        )
+    size = 0
+    for line, length in _lines(folder):
+        if not completed and line["round"] > 1:
+            raise ScaffoldError(
+                f"state_dir {folder} holds a run's history but not its checkpoint. "
+                "Restore the folder from a backup, or name another folder."
+            )
+        if completed and line["round"] <= completed:
+            size += length
     with (folder / HISTORY).open("ab") as file:
-        file.truncate(sum(size for line, size in lines if completed and line["round"] <= completed))
+        file.truncate(size)
 
 
 def _lines(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    path = folder / HISTORY
-    for number, text in enumerate(path.read_bytes().splitlines(True) if path.exists() else [], 1):
-        if not text.endswith(b"\n"):  # torn by a kill
-            return
-        try:
-            line = json.loads(text)
-            check_format(line["format"], str(path))
-        except (KeyError, TypeError, ValueError) as error:
-            raise ScaffoldError(
-                f"Line {number} of {path} is damaged. Delete that line: only reports need it."
-            ) from error
-        yield line, len(text)
+    """One at a time, each with its length."""
+    if not (path := folder / HISTORY).exists():
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):  # torn by a kill
+                return
+            try:
+                line = json.loads(text)
+                check_format(line["format"], str(path))
+            except (KeyError, TypeError, ValueError) as error:
+                raise ScaffoldError(
+                    f"Line {number} of {path} is damaged. Delete that line: only reports need it."
+                ) from error
+            yield line, len(text)

@@ -1,35 +1,29 @@
-"""The members, each one's accepted deltas summed to its c_i, and their mean c."""
+"""Every site's control on disk, and their weighted sum in memory."""
 
 import math
-import uuid
-from collections.abc import Iterator
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import zip_longest
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._core import storage
-from .._core.algorithm import Arrays, NDArray, blocks, control_dtype, squared_norm
+from .._core.algorithm import Arrays, in_blocks, norm
 from .._core.errors import ScaffoldError
+from .scratch import Scratch
 
-_CONTROL_FILE = "[0-9a-f]" * 32 + ".safetensors"
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
 _STALE_SCALE = 1e4  # how far `scale` may exceed every present term
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Member:
-    """What the ledger knows of a site that has enrolled."""
-
+class Entry:
     weight: float
-    version: str  # digest of its control, and the name of the file that holds it
+    version: str  # digest of the control, and its name on disk
     squared_norm: float
-    last_heard: int  # the round of its last accepted reply
-    missed: int = 0  # rounds since then in which it was offline, or was asked in vain
-    node: int  # the node that speaks for it
+    counted: bool = True  # in the total
 
     @property
     def term(self) -> float:
@@ -37,93 +31,118 @@ class Member:
         return self.weight * math.sqrt(self.squared_norm)
 
 
+class ControlFolder:
+    """`Scratch`, for controls that must outlive the process. A file in it never changes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._keys = {each.stem for each in path.glob("[0-9a-f]" * 32 + ".safetensors")}
+
+    def keys(self) -> set[str]:
+        return set(self._keys)
+
+    def put(self, key: str, arrays: Arrays) -> None:
+        if key not in self._keys:
+            storage.write(self._file(key), {"control": arrays}, durable=True)
+            self._keys.add(key)
+
+    def view(self, key: str) -> Arrays:
+        return storage.view(self._file(key)).get("control", {})
+
+    def drop(self, key: str) -> None:
+        with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
+            self._file(key).unlink(missing_ok=True)
+            self._keys.discard(key)
+
+    def _file(self, key: str) -> Path:
+        return self.path / f"{key}.safetensors"
+
+
 class Ledger:
-    """Keeps c = Σ w_i c_i / Σ w_i true (L5), with the c_i on disk and only their sum in memory.
+    """Keeps `total` equal to Σ w_i c_i over the entries that count."""
 
-    A control's file never changes. In a durable ledger it stays until `prune`, so that the last
-    checkpoint is whole while a round is under way.
-    """
-
-    def __init__(self, folder: Path, *, durable: bool) -> None:
-        self.members: dict[str, Member] = {}
-        self.total: Arrays = {}  # Σ w_i c_i
-        self.scale = 0.0  # the largest term whose rounding the total holds
+    def __init__(self, folder: Path | None, total: Arrays, facts: dict[str, Any]) -> None:
+        self.total = total
+        self.entries = {site: Entry(**each) for site, each in facts.get("entries", {}).items()}
+        self._scale: float = facts.get("scale", 0.0)  # the largest term whose rounding it holds
         self._folder = folder
-        self._durable = durable
-        self._stored = {path.stem for path in folder.glob(_CONTROL_FILE)}
+        self._disk = ControlFolder(folder) if folder else Scratch()
+        self._users = Counter(entry.version for entry in self.entries.values())
 
     @property
     def weight(self) -> float:
-        return math.fsum(member.weight for member in self.members.values())
+        return math.fsum(entry.weight for entry in self._counted())
 
-    def mean(self) -> Iterator[tuple[str, NDArray]]:
-        """c, in float64."""
-        weight = self.weight or 1.0
-        return ((name, np.asarray(total / weight)) for name, total in self.total.items())
+    @property
+    def squared_norms(self) -> float:
+        return math.fsum(entry.weight * entry.squared_norm for entry in self._counted())
 
-    def snapshot(self, parameters: Arrays) -> Arrays:
-        """c as the sites get it, kept on disk until `prune` while the total moves on."""
-        mean = {name: each.astype(control_dtype(parameters[name])) for name, each in self.mean()}
-        name = uuid.uuid4().hex
-        storage.write(self._path(name), {"control": mean})
-        self._stored.add(name)
-        return self.view(name)
+    def facts(self) -> dict[str, Any]:
+        entries = {site: asdict(entry) for site, entry in self.entries.items()}
+        return {"entries": entries, "scale": self._scale}
 
-    def norm_and_spread(self) -> tuple[float, float]:
-        """‖c‖, and the root mean square of ‖c_i − c‖."""
-        weight = self.weight or 1.0
-        of_mean = squared_norm(self.total.values()) / weight**2
-        of_each = math.fsum(each.weight * each.squared_norm for each in self.members.values())
-        return math.sqrt(of_mean), math.sqrt(max(of_each / weight - of_mean, 0))
-
-    def read(self, version: str) -> Arrays:
-        return storage.read(self._path(version))[0]["control"]
+    def put(self, version: str, control: Arrays) -> None:
+        """Put a control on disk. It counts once it is entered."""
+        self._disk.put(version, control)
 
     def view(self, version: str) -> Arrays:
-        """Like `read`, but with neither a copy nor a check."""
-        return storage.view(self._path(version))["control"]
+        """A control, unchecked."""
+        return self._disk.view(version)
 
-    def store(self, version: str, control: Arrays) -> None:
-        """Put a control on disk. It counts once a member is entered with its version."""
-        if version not in self._stored:
-            storage.write(self._path(version), {"control": control}, durable=self._durable)
-            self._stored.add(version)
+    def read(self, version: str) -> Arrays:
+        control = self.view(version)
+        if storage.digest(control) != version:
+            raise ScaffoldError(
+                f"The control {version} in {self._folder or 'the temporary folder'} is damaged. "
+                "Restore the state folder from a backup."
+            )
+        return control
 
-    def enter(self, site: str, member: Member, control: Arrays) -> None:
-        """Add or replace a member whose control is stored."""
-        if old := self.members.get(site):
-            before = self.view(old.version)
-            _add(self.total, member.weight, control, less=before)
-            if member.weight != old.weight:
-                _add(self.total, member.weight - old.weight, before)
+    def enter(self, site: str, entry: Entry, control: Arrays, before: Arrays) -> None:
+        """Add or replace a site's entry. `before` is the control of the entry that it had."""
+        old = self.entries.get(site)
+        if old and old.counted:
+            _add(self.total, entry.weight, control, less=before)
+            _add(self.total, -old.weight, {k: v for k, v in before.items() if k not in control})
+            if entry.weight != old.weight:
+                kept = {name: array for name, array in before.items() if name in control}
+                _add(self.total, entry.weight - old.weight, kept)
         else:
-            _add(self.total, member.weight, control)
-        self.members[site] = member
-        self.scale = max(self.scale, member.term)
+            _add(self.total, entry.weight, control)
+        self.entries[site] = entry
+        self._users[entry.version] += 1
+        self._scale = max(self._scale, entry.term)
         if old:
-            self._drop_old_rounding()
-            if not self._durable:  # no checkpoint needs it, and freed pages are quick to reuse
-                self._delete_unused({old.version})
+            self._release(old.version)
 
-    def amend(self, site: str, **changes: Any) -> None:
-        """Change facts about a member that c does not depend on."""
-        self.members[site] = replace(self.members[site], **changes)
+    def suspend(self, site: str) -> None:
+        if (entry := self.entries.get(site)) and entry.counted:
+            _add(self.total, -entry.weight, self.read(entry.version))
+            self.entries[site] = replace(entry, counted=False)
+            self.drop_old_rounding()
 
     def remove(self, site: str) -> None:
-        member = self.members[site]
-        _add(self.total, -member.weight, self.read(member.version))
-        del self.members[site]
-        self._drop_old_rounding()
+        self.suspend(site)
+        if entry := self.entries.pop(site, None):
+            self._release(entry.version)
 
-    def prune(self) -> None:
-        """Delete the controls that belong to no member."""
-        self._delete_unused(self._stored)
+    def drop_old_rounding(self) -> None:
+        """A huge control rounds the others out of the total. Once it has gone, sum them afresh."""
+        if not any(_STALE_SCALE * entry.term >= self._scale for entry in self._counted()):
+            for total in self.total.values():
+                total.fill(0)
+            self._add_all(self.total)
+            self._scale = max((entry.term for entry in self._counted()), default=0.0)
+
+    def committed(self) -> None:
+        for version in self._disk.keys() - self._users.keys():
+            self._disk.drop(version)
 
     def check(self) -> float:
-        """Sum the controls afresh. Return c's distance from their mean, relative to `scale`."""
+        """Sum the controls afresh. Return the total's distance from that, relative to its scale."""
         difference = {name: np.array(-total) for name, total in self.total.items()}
-        self._add_members(difference)
-        error = math.sqrt(squared_norm(difference.values())) / (self.scale or 1.0)
+        self._add_all(difference)
+        error = norm(difference.values()) / (self._scale or 1.0)
         if not error <= _TOLERANCE:
             raise ScaffoldError(
                 f"The global control is not the mean of the controls in {self._folder}: the "
@@ -131,26 +150,20 @@ class Ledger:
             )
         return error
 
-    def _drop_old_rounding(self) -> None:
-        """A huge control rounds the others out of the total. Once it has gone, sum them afresh."""
-        if not any(_STALE_SCALE * each.term >= self.scale for each in self.members.values()):
-            for total in self.total.values():
-                total.fill(0)
-            self._add_members(self.total)
-            self.scale = max((each.term for each in self.members.values()), default=0.0)
+    def _counted(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.counted]
 
-    def _add_members(self, totals: Arrays) -> None:
-        for _, member in sorted(self.members.items()):
-            _add(totals, member.weight, self.read(member.version))
+    def _add_all(self, totals: Arrays) -> None:
+        for _, entry in sorted(self.entries.items()):
+            if entry.counted:
+                _add(totals, entry.weight, self.read(entry.version))
 
-    def _delete_unused(self, versions: set[str]) -> None:
-        for version in versions.difference(each.version for each in self.members.values()):
-            with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
-                self._path(version).unlink(missing_ok=True)
-                self._stored.discard(version)
-
-    def _path(self, version: str) -> Path:
-        return self._folder / f"{version}.safetensors"
+    def _release(self, version: str) -> None:
+        self._users[version] -= 1
+        if not self._users[version]:
+            del self._users[version]
+            if not self._folder:  # no checkpoint needs it, and its pages are quick to reuse
+                self._disk.drop(version)
 
 
 def _add(totals: Arrays, weight: float, control: Arrays, less: Arrays | None = None) -> None:
@@ -158,10 +171,10 @@ def _add(totals: Arrays, weight: float, control: Arrays, less: Arrays | None = N
     for name, array in control.items():
         if name not in totals:
             totals[name] = np.zeros(array.shape)
-        subtracted = blocks(less[name]) if less else []
-        for total, plus, minus in zip_longest(blocks(totals[name]), blocks(array), subtracted):
+        subtracted = [less[name]] if less and name in less else []
+        for total, plus, *minus in in_blocks(totals[name], array, *subtracted):
             term = plus.astype(np.float64)
-            if minus is not None:
-                term -= minus
+            if minus:
+                term -= minus[0]
             term *= weight
             total += term

@@ -3,23 +3,49 @@
 from collections.abc import Callable
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, StrictBool, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
+
+from .._core.codec import Bits
+from .._core.messages import Init
 
 Weighting = Literal["examples", "uniform"]
-Init = Literal["gradient", "zeros"]
+ServerOptimizer = Literal["sgd", "adam"]
 
 
 class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
-    server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    server_momentum: Annotated[float, Field(ge=0, lt=1)]
+    server_optimizer: ServerOptimizer
+    average: StrictBool
+    controls: StrictBool
     weighting: Weighting
     init: Init
-    guard: StrictBool
+    guard: StrictBool | Literal["auto"]
+    bits: Bits
+    secure_aggregation: StrictBool
     seed: NonNegativeInt | None
     bind_nodes: StrictBool
     retire_after: PositiveInt | None
     state_dir: Path | None
+
+    @property
+    def step_size(self) -> float:
+        """η_g. Adam moves every weight by about this much, so it cannot share SGD's default."""
+        return self.server_learning_rate or (0.01 if self.server_optimizer == "adam" else 1.0)
+
+    @property
+    def plain_step(self) -> bool:
+        return self.server_optimizer == "sgd" and not self.server_momentum
 
     @field_validator("state_dir", mode="before")
     @classmethod
@@ -27,6 +53,14 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
         if folder == "":
             raise ValueError("name a folder, or pass None to keep no checkpoint")
         return folder
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.server_momentum and self.server_optimizer == "adam":
+            raise ValueError('server_optimizer="adam" has its own momentum: drop server_momentum')
+        if self.bits and self.secure_aggregation:
+            raise ValueError("masked values cannot be compressed: drop bits or secure_aggregation")
+        return self
 
 
 def check_sampling(strategy: object, train: str, nodes: str) -> None:

@@ -20,17 +20,19 @@ class Audit:
     displacement_gap: float | None  # ‖c_i − Option II's formula‖, after plain SGD
     squared_residual: float  # ‖e_i‖² = ‖c_i − (1/K) Σ ∇f_i(α_k)‖²
     noise_bound: float  # σ²/K, with σ² estimated as (1/K) Σ‖γ_k − ∇f_i(α_k)‖²
+    rounding: float = 0.0  # how much of `mean_error` the strategy's `bits` can account for
 
     def __str__(self) -> str:
         gap = self.displacement_gap
+        allowed = f" (rounding to `bits` allows {self.rounding:.1e})" if self.rounding else ""
         return (
             f"Control of norm {self.control_norm:.3g}, from {self.steps} steps\n"
-            f"  distance from the mean of its draws (L1): {self.mean_error:.1e}\n"
+            f"  distance from the mean of its draws:      {self.mean_error:.1e}{allowed}\n"
             "  distance from the displacement formula:   "
             f"{'applies after plain SGD only' if gap is None else f'{gap:.1e}'}\n"
             f"  squared residual: {self.squared_residual:.3g}, "
             f"beside an estimated σ²/K of {self.noise_bound:.3g}\n"
-            "L3 bounds the residual's expectation: one value above σ²/K is no failure."
+            "The lemma bounds the residual's expectation: one value above σ²/K is no failure."
         )
 
 
@@ -51,4 +53,5 @@ def audit(state: SiteState, full_gradient: Callable[[Arrays], Arrays]) -> Audit:
         displacement_gap=state.displacement_gap,
         squared_residual=squared_norm(residual.values()),
         noise_bound=noise / state.steps**2,
+        rounding=state.rounding,
     )

@@ -1,5 +1,6 @@
 """Every anchor and draw of one selection, a file for each step."""
 
+import itertools
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from .._core.errors import ScaffoldError
 class Trace:
     PATTERN = "anchors-*"
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, aliases: dict[str, str]) -> None:
         self.folder = folder
+        self.aliases = aliases  # for parameters whose names were found only after training
         self._written = 0
 
     @classmethod
@@ -27,7 +29,7 @@ class Trace:
                 f'anchors="full" needs {needed / 1e6:,.1f} MB for {steps:,} steps, and {parent} '
                 f'has {free / 1e6:,.1f} MB free. Make room, or use anchors="summary".'
             )
-        return cls(parent / f"anchors-{uuid.uuid4().hex}")
+        return cls(parent / f"anchors-{uuid.uuid4().hex}", {})
 
     def append(self, anchor: Arrays, draw: Arrays) -> None:
         storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})
@@ -38,13 +40,19 @@ class Trace:
         storage.write(self._path("start"), {"anchor": model, "draw": control})
 
     def read(self, steps: int) -> Iterator[tuple[Arrays, Arrays]]:
+        """Under several optimisers there are more than `steps`, each with its own parameters."""
         at_start = self._path("start").exists()
-        for step in range(steps):
+        for step in itertools.count():
+            if step >= steps and not self._path(step).exists():
+                return
             groups, _ = storage.read(self._path("start" if at_start else step))
-            yield groups["anchor"], groups["draw"]
+            yield self._named(groups["anchor"]), self._named(groups["draw"])
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _named(self, arrays: Arrays) -> Arrays:
+        return {self.aliases.get(key, key): array for key, array in arrays.items()}
 
     def _path(self, step: int | str) -> Path:
         return self.folder / f"{step}.safetensors"

@@ -1,18 +1,34 @@
-"""The batches of a local round, and those of one exact pass over a site's data."""
+"""The batches of a local round, those of one exact pass, and how many examples they hold."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from itertools import islice
 from typing import Any, cast
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from .._core.errors import ScaffoldError
+from .._core.errors import ScaffoldError, logger
 
 Loader = Iterable[Any]
 
+_MOST_COUNTED = 10_000  # batches of a loader that has no length, where `steps` lets it be endless
+_STATE_IT = "Give ScaffoldClient num_examples."
 
-def for_round(loader: Loader, epochs: int, steps: int | None) -> Iterator[Any]:
+
+def length(loader: Loader) -> int | None:
+    with suppress(TypeError):  # a DataLoader has the method even where its dataset has not
+        return len(cast(Sized, loader))
+    return None
+
+
+def for_round(loader: Loader, epochs: int, steps: int | None, server_round: int) -> Iterator[Any]:
     """`steps` batches, going round the loader as often as that takes, or else `epochs` passes."""
 
     def passes() -> Iterator[Any]:
@@ -26,40 +42,96 @@ def for_round(loader: Loader, epochs: int, steps: int | None) -> Iterator[Any]:
                 raise ScaffoldError("train_loader gave no batch. Check its data and drop_last.")
             done += 1
 
-    return islice(passes(), steps)
+    if not steps:
+        return passes()
+    # A round that is shorter than an unshuffled pass starts where the one before would have ended.
+    count = None if _shuffles(loader) else _count_batches(loader)
+    first = (server_round - 1) * steps % count if count and steps < count else 0
+    return islice(passes(), first, first + steps)
 
 
-def every_example_once(loader: Loader) -> Loader:
-    """The loader without its shuffling, replacement or drop_last, where those can be undone."""
+def sized(loader: Loader, *, exact: bool = True) -> Iterator[tuple[Any, int]]:
+    """One pass, with each batch's size. Shuffling, replacement and drop_last are undone.
+
+    Unless `exact`, a batch whose size cannot be told counts as 1.
+    """
     if not isinstance(loader, DataLoader) or (indices := _indices(loader)) is None:
-        return loader
+        return ((batch, _size_of(batch, exact)) for batch in loader)
     size = cast(BatchSampler, loader.batch_sampler).batch_size
-    batches = [list(indices[start : start + size]) for start in range(0, len(indices), size)]
-    if len(batches) > 1 and len(batches[-1]) == 1 < size:  # BatchNorm refuses a batch of one
-        batches[-2:] = [batches[-2] + batches[-1]]
-    return DataLoader(
+    rows = [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+    if len(rows) > 1 and len(rows[-1]) == 1 < size:  # BatchNorm refuses a batch of one
+        rows[-2:] = [rows[-2] + rows[-1]]
+    once = DataLoader(
         loader.dataset,
-        batch_sampler=batches,
+        batch_sampler=rows,
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
         generator=torch.Generator(),  # a DataLoader draws a seed even when it does not shuffle
     )
+    return zip(once, map(len, rows), strict=True)
 
 
-def count_examples(loader: Loader) -> int:
+def count_examples(loader: Loader, steps: int | None) -> int:
     """The sampler's examples, which may be few of a dataset that sites share."""
     if isinstance(loader, DataLoader) and (indices := _indices(loader)) is not None:
         return len(indices)
-    return sum(map(size_of, loader))
+    if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sequence):
+        return sum(map(len, loader.batch_sampler))
+    examples, doubtful, may_be_endless = 0, False, steps and length(loader) is None
+    for count, batch in enumerate(loader):
+        if may_be_endless and count == _MOST_COUNTED:
+            raise ScaffoldError(f"train_loader has not ended after {count:,} batches. {_STATE_IT}")
+        examples += _size_of(batch, exact=True)
+        doubtful |= not _one_target_each(_tensors(batch)[-1])
+    if doubtful:
+        logger.warning(
+            "Counted %d examples, taking each batch's first dimension for them. If batches are "
+            "time-first, that is wrong. %s",
+            examples,
+            _STATE_IT,
+        )
+    return examples
 
 
-def size_of(batch: Any) -> int:
-    """The length of the batch's first tensor."""
-    while not isinstance(batch, torch.Tensor):
-        if isinstance(batch, str) or not isinstance(batch, Mapping | Sequence):
-            raise ScaffoldError(f"A batch must start with a tensor, not a {type(batch).__name__}.")
-        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
-    return len(batch) if batch.ndim else 1
+def _count_batches(loader: Loader) -> int | None:
+    if (count := length(loader)) is not None or isinstance(loader, Iterator):
+        return count
+    count = sum(1 for _ in islice(loader, _MOST_COUNTED))
+    return count if count < _MOST_COUNTED else None
+
+
+def _size_of(batch: Any, exact: bool) -> int:
+    tensors = _tensors(batch)
+    sizes = [len(each) if each.ndim else 1 for each in tensors]
+    if sizes and sizes[0] == sizes[-1]:  # the inputs and the targets agree
+        return sizes[0]
+    # Inputs that are time-first, with a target for each sequence.
+    if tensors and _one_target_each(tensors[-1]) and sizes[-1] in tensors[0].shape[:2]:
+        return sizes[-1]
+    if exact:
+        shapes = [list(each.shape) for each in tensors]
+        raise ScaffoldError(f"Cannot tell how many examples a batch of {shapes} holds. {_STATE_IT}")
+    return 1
+
+
+def _one_target_each(targets: torch.Tensor) -> bool:
+    return targets.shape[1:].numel() == 1
+
+
+def _tensors(batch: Any) -> list[torch.Tensor]:
+    if isinstance(batch, torch.Tensor):
+        return [batch]
+    if isinstance(batch, str) or not isinstance(batch, Mapping | Sequence):
+        return []
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    return [tensor for part in parts for tensor in _tensors(part)]
+
+
+def _shuffles(loader: Loader) -> bool:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    random = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
+    poisson = hasattr(loader, "sample_rate")  # Opacus's
+    return poisson or isinstance(sampler or getattr(loader, "sampler", None), random)
 
 
 def _indices(loader: DataLoader[Any]) -> Sequence[int] | None:

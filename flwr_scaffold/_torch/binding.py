@@ -1,8 +1,7 @@
 """Matching the server's arrays to a model's tensors, and saying where they do not match."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,8 @@ from torch import nn
 
 from .._core.algorithm import Arrays, NDArray, control_dtype
 from .._core.errors import ScaffoldError
-from .._core.messages import Layout, is_positional
+from .._core.layout import Layout, is_positional
+from .._core.names import find
 from .._core.storage import fingerprint
 from .tensors import Parameters, assign, to_array, wide
 
@@ -29,9 +29,18 @@ class Binding:
     """A model and its optimiser, as seen under the server's names."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, arrays: Arrays, absent: list[str]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        arrays: Arrays,
+        *,
+        absent: Iterable[str] = (),
+        rename: bool = False,
     ) -> None:
-        """`absent` names the arrays that the server has but did not send."""
+        """`absent` names the arrays that the server has but did not send.
+
+        With `rename`, arrays that have only positions take the model's names.
+        """
         self._model = model
         own = named_tensors(model)
         optimised = {each for group in optimizer.param_groups for each in group["params"]}
@@ -41,12 +50,14 @@ class Binding:
                 "The optimiser must hold trainable parameters of this model, and no others. "
                 "Make it from model.parameters()."
             )
-        if is_positional(list(arrays)) and not own.keys() >= arrays.keys():
-            arrays = dict(
-                zip(self._names_by_position(own, len(arrays)), arrays.values(), strict=True)
-            )
+        if is_positional(arrays) and not own.keys() >= arrays.keys():
+            names = self._names_by_position(own, len(arrays))
+            arrays = dict(zip(names, arrays.values(), strict=True)) if rename else arrays
+            self._own_names = dict(zip(arrays, names, strict=True))
+        else:
+            self._own_names = _find_all([*arrays, *absent], own, model)
         self.arrays = arrays
-        self._tensors = {name: _find(own, name) for name in [*arrays, *absent]}
+        self._tensors = {name: own[own_name] for name, own_name in self._own_names.items()}
         for name, array in arrays.items():
             _check_alike(name, self._tensors[name], array)
         known = set(self._tensors.values())
@@ -72,18 +83,24 @@ class Binding:
 
     def fingerprints(self) -> dict[str, str]:
         live = self._live()
-        return {name: fingerprint(to_array(live[_bare(name)])) for name in self._watched}
+        return {
+            name: fingerprint(to_array(live[self._own_names.get(name, name)]))
+            for name in self._watched
+        }
 
     def as_loaded(self, name: str) -> NDArray:
         """The server's array after the rounding that a 16-bit model gives it."""
         tensor, array = self._tensors[name], self.arrays[name]
-        if tensor.element_size() >= array.itemsize:
+        if tensor.is_floating_point() and tensor.element_size() >= array.itemsize:
             return array
         return to_array(assign(torch.empty_like(tensor, device="cpu"), array))
 
     def changed_buffers(self) -> Arrays:
         live = self._live()
-        now = {name: to_array(live[_bare(name)]) for name in self._with_role("buffer")}
+        now = {
+            name: to_array(live[self._own_names.get(name, name)])
+            for name in self._with_role("buffer")
+        }
         return {
             name: buffer.astype(self.arrays[name].dtype)
             for name, buffer in now.items()
@@ -127,36 +144,18 @@ class Binding:
         return Layout(roles=roles, ties=ties)
 
 
-@contextmanager
-def untouched(model: nn.Module, trained: Parameters) -> Iterator[None]:
-    """Put back what a pass over the data may change: values, gradients and train/eval modes."""
-    parameters = [(each, each.detach().clone(), each.grad) for each in trained.values()]
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    modes = [(module, module.training) for module in model.modules()]
-    for parameter in trained.values():
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for parameter, value, gradient in parameters:
-                parameter.copy_(value)
-                parameter.grad = gradient
-            for name, buffer in model.named_buffers():
-                if name in buffers and buffer.shape == buffers[name].shape:  # caches may grow
-                    buffer.copy_(buffers[name])
-        for module, training in modes:
-            module.training = training
-
-
 def _bare(name: str) -> str:
     return _WRAPPER_PREFIX.sub("", name)
 
 
-def _find(own: Parameters, name: str) -> torch.Tensor:
-    if (tensor := own.get(_bare(name))) is None:
-        raise ScaffoldError(f"The server has {name!r}, which this site's model lacks. {_REMEDY}")
-    return tensor
+def _find_all(names: list[str], own: Parameters, model: nn.Module) -> dict[str, str]:
+    found = find(names, own, getattr(model, "peft_config", ()))
+    for name in names:
+        if name not in found:
+            raise ScaffoldError(
+                f"The server has {name!r}, which this site's model lacks. {_REMEDY}"
+            )
+    return found
 
 
 def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:
@@ -166,7 +165,9 @@ def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:
     floats = tensor.is_floating_point() and array.dtype.kind == "f"
     ours = wide(tensor) if floats else tensor.dtype
     theirs = control_dtype(array) if floats else array.dtype
-    if tuple(tensor.shape) != array.shape or str(ours) != f"torch.{theirs}":
+    # FedAvg's mean turns whole numbers, such as BatchNorm's counter, into float64.
+    averaged = not tensor.is_floating_point() and array.dtype == np.float64
+    if tuple(tensor.shape) != array.shape or not (averaged or str(ours) == f"torch.{theirs}"):
         raise ScaffoldError(
             f"{name!r} is {tensor.dtype}{list(tensor.shape)} at this site, "
             f"and {array.dtype}{list(array.shape)} on the server. {_REMEDY}"

@@ -1,137 +1,154 @@
-"""What happens at each local step: record the gradient, then correct it."""
+"""What happens at each local step: record the gradient, then correct it.
+
+A step makes the same few torch calls however many tensors there are, and reads none on the host.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
 
 import torch
+from torch.optim import Optimizer
 
-from .._core.algorithm import Arrays, squared_norm
+from .._core.algorithm import squared_norm
 from .._core.errors import ScaffoldError
-from .._site.trace import Trace
-from .summary import AnchorSummary
-from .tensors import Parameters, beside, to_arrays, zeros_beside
+from .._site.state import AnchorSummary
+from .._site.training import Correction, Training
+from .group import Count, Group, Tracked
+from .hooks import is_adam, parameters_of, plain_sgd_rates
+from .tensors import to_array, to_arrays, to_tensor, wide
 
 
-class GradientMean:
-    """The mean of the raw gradients, which is the next control (L1).
-
-    Tensors are made at the first step, since a trainer may move the model before it starts.
-    """
-
-    def __init__(self, parameters: Parameters) -> None:
-        self._named = parameters
-        self.names, self.parameters = list(parameters), list(parameters.values())
-        self._sums: list[torch.Tensor] = []
-        self._count: float | torch.Tensor = 0.0
-
-    @property
-    def count(self) -> float:
-        return float(self._count)
-
-    def result(self) -> Arrays:
-        if not self.count:
-            raise ScaffoldError(
-                "The optimiser never stepped with a gradient. Check that the site has data, that "
-                "the loop uses this optimiser rather than making its own, and that a GradScaler "
-                "does not skip every step."
-            )
-        return to_arrays(self.names, torch._foreach_div(self._sums, self.count))
-
-    def _gradients(self) -> list[torch.Tensor]:
-        """One for each parameter, or none at all if the step has nothing to do."""
-        gradients = [parameter.grad for parameter in self.parameters]
-        dense = [each for each in gradients if each is not None and not each.is_sparse]
-        if len(dense) < len(gradients):
-            if all(each is None for each in gradients):
-                return []
-            dense = [self._densify(index) for index in range(len(gradients))]
-        if not self._sums:
-            self._prepare()
-        return dense
-
-    def _densify(self, index: int) -> torch.Tensor:
-        parameter = self.parameters[index]
-        if parameter.grad is None:
-            return torch.zeros_like(parameter)
-        if parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
-        return parameter.grad
-
-    def _prepare(self) -> None:
-        self._sums = [zeros_beside(parameter) for parameter in self.parameters]
-
-
-class Holder(GradientMean):
-    """Takes the gradients away from the optimiser, so that it changes nothing."""
-
-    weight = 1.0  # of the next gradient in the mean
-
-    def __call__(self, taken: torch.Tensor | None) -> None:
-        if gradients := self._gradients():
-            torch._foreach_add_(self._sums, gradients, alpha=self.weight)
-            self._count += self.weight * (1 if taken is None else taken)
-        for parameter in self.parameters:
-            parameter.grad = None
-
-
-class Corrector(GradientMean):
+class Corrector:
     """Turns each gradient γ into γ + t·(c − c_i). Without the guard, t is 1."""
 
     def __init__(
-        self,
-        parameters: Parameters,
-        correction: Arrays,
-        guarded_control: Arrays | None,
-        anchors: AnchorSummary | None,
-        trace: Trace | None,
+        self, correction: Correction, name_of: Callable[[torch.Tensor], str | None]
     ) -> None:
-        super().__init__(parameters)
-        self._host_correction, self._host_control = correction, guarded_control or {}
-        self._control_norm = squared_norm(each for _, each in sorted(self._host_control.items()))
-        self._anchors, self._trace = anchors, trace
-        self._gates: float | torch.Tensor = 0.0
-        self._corrected: dict[int, bool] = {}
+        """`name_of` is asked once for each parameter, and gives None for the site's own."""
+        self._correction, self._name_of = correction, name_of
+        self._known: dict[torch.Tensor, Tracked | None] = {}
+        self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
+        self._gates: Count = 0.0
+        self._guarded_steps: Count = 0.0
+        self._last: tuple[Optimizer, torch.Tensor, int] | None = None
 
     @property
-    def mean_gate(self) -> float:
-        return min(float(self._gates) / self.count, 1.0) if self._control_norm else 1.0
+    def tracked(self) -> list[Tracked]:
+        return [each for each in self._known.values() if each]
 
-    def __call__(self, taken: torch.Tensor | None) -> None:
-        if not (gradients := self._gradients()):
-            return
-        torch._foreach_add_(self._sums, gradients)
-        self._count += 1 if taken is None else taken
-        if self._anchors:
-            self._anchors.add(taken)
-        if self._trace and (taken is None or taken):
-            anchor = to_arrays(self.names, self.parameters)
-            self._trace.append(anchor, to_arrays(self.names, gradients))
+    def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
+        """Return whether the optimiser trains any of the global model."""
+        parameters = parameters_of(optimizer)
+        if all(parameter.grad is None for parameter in parameters):
+            return False
+        if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
+            groups = self._groups[key] = self._make_groups(optimizer, parameters)
+        if not groups or self._corrected_already(optimizer, parameters):
+            return bool(groups)
+        count = 1.0 if taken is None else taken
+        if not self._correction.enabled:
+            for group in groups:
+                group.count += count
+            return True
+        gradients = [group.gradients() for group in groups]
+        self._record(groups, gradients, taken)
+        gate = self._gate(groups, count)
+        for group, each in zip(groups, gradients, strict=True):
+            group.correct(each, gate)
+        self._last = optimizer, gradients[-1][-1], gradients[-1][-1]._version
+        return True
 
-        if not self._control_norm:
-            torch._foreach_add_(gradients, self._correction)
-            return
-        gate = self._gate(gradients)
-        self._gates += gate if taken is None else gate * taken
-        for gradient, correction in zip(gradients, self._correction, strict=True):
-            gradient.addcmul_(correction, gate.to(gradient.device))
+    def result(self, names: dict[Tracked, str]) -> Training:
+        """All but the model, for the parameters in `names` and under those names."""
+        steps: dict[str, float] = defaultdict(float)
+        parts: dict[str, list[tuple[Group, int]]] = defaultdict(list)
+        for group in (group for groups in self._groups.values() for group in groups):
+            for index, tracked in enumerate(group.tracked):
+                if tracked in names and (count := float(group.count)):
+                    steps[names[tracked]] += count
+                    parts[names[tracked]].append((group, index))
+        if not steps:
+            raise never_stepped()
+        training = Training(steps=round(max(steps.values())), mean_gradient={}, start={}, end={})
+        if not self._correction.enabled:
+            return training
 
-    def _gate(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        def mean(name: str, of: Callable[[Group], list[torch.Tensor]]) -> torch.Tensor:
+            first, *others = (of(group)[index] for group, index in parts[name])
+            return sum(others, first).div_(steps[name])
+
+        stepped = {tracked: name for tracked, name in names.items() if name in steps}
+        training.mean_gradient = {name: to_array(mean(name, lambda g: g.sums)) for name in steps}
+        training.step_sums = {
+            name: steps[name] * tracked.rate for tracked, name in stepped.items() if tracked.rate
+        }
+        if guarded := float(self._guarded_steps):
+            training.gate = min(float(self._gates) / guarded, 1.0)
+        if starts := {name: each.start for each, name in stepped.items() if each.start is not None}:
+            offset = {name: to_array(mean(name, lambda g: g.offsets)) for name in starts}
+            squares = sum(float(mean(name, lambda g: g.squares)) for name in starts)
+            spread = max(squares - squared_norm(offset.values()), 0.0)
+            training.anchors = AnchorSummary(to_arrays(starts, starts.values()), offset, spread)
+        self._groups.clear()  # their copies of the correction are needed no more
+        return training
+
+    def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
+        """Made at the first step, since a trainer may move the model before it starts."""
+        rates, alike = plain_sgd_rates(optimizer), defaultdict(list)
+        for parameter in parameters:
+            if parameter not in self._known:
+                self._known[parameter] = self._track(parameter, rates.get(parameter))
+            if tracked := self._known[parameter]:
+                alike[parameter.device, wide(parameter)].append(tracked)
+        guard = self._correction.guard
+        guarded = guard == "on" or (guard == "unless-adam" and not is_adam(optimizer))
+        return [Group(tracked, self._correction, guarded) for tracked in alike.values()]
+
+    def _track(self, parameter: torch.Tensor, rate: float | None) -> Tracked | None:
+        if (name := self._name_of(parameter)) is None:
+            return None
+        start = None
+        if self._correction.keeps_anchors:
+            x = self._correction.model.get(name)
+            start = parameter.detach() if x is None else to_tensor(x).to(parameter)
+            start = start.to(wide(parameter), copy=x is None)
+        return Tracked(parameter, name, start, rate)
+
+    def _corrected_already(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
+        """Two optimisers may step on one backward pass."""
+        if not self._last or self._last[0] is optimizer:
+            return False
+        _, gradient, version = self._last
+        return gradient._version == version and any(each.grad is gradient for each in parameters)
+
+    def _record(
+        self, groups: list[Group], gradients: list[list[torch.Tensor]], taken: torch.Tensor | None
+    ) -> None:
+        for group, each in zip(groups, gradients, strict=True):
+            group.record(each, taken)
+        if self._correction.trace and (taken is None or taken):
+            tracked = [each for group in groups for each in group.tracked]
+            names = [each.name for each in tracked]
+            anchor = to_arrays(names, (each.parameter for each in tracked))
+            draw = to_arrays(names, (each for group in gradients for each in group))
+            self._correction.trace.append(anchor, draw)
+
+    def _gate(self, groups: list[Group], count: Count) -> torch.Tensor | None:
         """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1): a control that γ does not bear out stops pushing."""
-        device = gradients[0].device
-        products = [
-            torch.dot(gradient.reshape(-1).to(control.dtype), control).to(device)
-            for gradient, control in zip(gradients, self._control, strict=True)
-        ]
-        return (torch.stack(products).sum() / self._control_norm).clamp(0, 1)
+        if not groups[0].guarded:
+            return None
+        gate = None
+        if size := sum(group.squared_control for group in groups):
+            first, *others = (group.product() for group in groups)
+            gate = sum((each.to(first.device) for each in others), first).div_(size).clamp_(0, 1)
+        share = 1.0 if gate is None else gate
+        self._gates += share * count if isinstance(count, torch.Tensor) else share
+        self._guarded_steps += count
+        return gate
 
-    def _prepare(self) -> None:
-        super()._prepare()
-        self._correction = beside(self._named, self._host_correction)
-        if self._control_norm:
-            self._control = [each.reshape(-1) for each in beside(self._named, self._host_control)]
 
-    def _densify(self, index: int) -> torch.Tensor:
-        gradient = super()._densify(index)
-        if index not in self._corrected:
-            self._corrected[index] = bool(self._host_correction[self.names[index]].any())
-        # Unused here, it still needs its correction. With none, torch may skip it as usual.
-        if self._corrected[index]:
-            self.parameters[index].grad = gradient
-        return gradient
+def never_stepped() -> ScaffoldError:
+    return ScaffoldError(
+        "The optimiser never stepped with a gradient. Check that the site has data, and that a "
+        "GradScaler does not skip every step."
+    )

@@ -1,5 +1,6 @@
 """Between torch's tensors and NumPy's arrays."""
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,15 +26,29 @@ def to_arrays(names: Iterable[str], tensors: Iterable[torch.Tensor]) -> Arrays:
     return {name: to_array(tensor) for name, tensor in zip(names, tensors, strict=True)}
 
 
+def to_tensor(array: NDArray) -> torch.Tensor:
+    """Shares the array's memory, which may be a message's. Only read it."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
+
+
 def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:
+    if array.dtype.kind == "f" and not tensor.is_floating_point():
+        array = np.asarray(np.rint(array))  # FedAvg turns BatchNorm's counter into floats
     with torch.no_grad():
-        return tensor.copy_(torch.from_numpy(np.require(array, requirements="W")))
+        return tensor.copy_(to_tensor(array))
 
 
-def zeros_beside(parameter: torch.Tensor) -> torch.Tensor:
-    """With the parameter's device and strides, which keeps foreach on its fast path."""
-    return torch.zeros_like(parameter, dtype=wide(parameter), requires_grad=False)
+def flat_zeros(parameters: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """One vector, and a view of it for each parameter.
 
-
-def beside(parameters: Parameters, arrays: Arrays) -> list[torch.Tensor]:
-    return [assign(zeros_beside(each), arrays[name]) for name, each in parameters.items()]
+    The views have the parameters' strides, which keeps foreach on its fast path.
+    """
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = torch.zeros(sum(sizes), dtype=wide(parameters[0]), device=parameters[0].device)
+    return flat, [
+        piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
+        if not each.is_contiguous()
+        else piece.view(each.shape)
+        for piece, each in zip(flat.split(sizes), parameters, strict=True)
+    ]

@@ -1,0 +1,92 @@
+"""Arrays as they travel: unchanged, or rounded without bias to 8 or 4 bits.
+
+A packed array is bytes: a scale for each 256 values, then the values as multiples of their scale.
+"""
+
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+
+from .algorithm import BLOCK, Arrays, NDArray, blocks, control_dtype
+
+Bits = Literal[8, 4] | None
+Form = tuple[tuple[int, ...], np.dtype[Any]]
+
+_GROUP = 256
+
+
+def encode(arrays: Arrays, bits: Bits, seed: str) -> Arrays:
+    if not bits:
+        return arrays
+    return {name: _pack(array, bits, f"{seed}/{name}") for name, array in arrays.items()}
+
+
+def decode(arrays: Arrays, bits: Bits, model: Arrays) -> Arrays:
+    """The model has the shapes. Both sides decode, to the same bits."""
+    if not bits:
+        return arrays
+    return {name: _unpack(array, bits, model[name]) for name, array in arrays.items()}
+
+
+def form(parameter: NDArray, bits: Bits) -> Form:
+    """The shape and dtype in which the parameter's update or control travels."""
+    dtype = control_dtype(parameter)
+    if not bits:
+        return parameter.shape, dtype
+    size = _ceil(parameter.size, _GROUP) * dtype.itemsize + _ceil(parameter.size * bits, 8)
+    return (size,), np.dtype(np.uint8)
+
+
+def step_norm(arrays: Arrays, bits: Bits) -> float:
+    """The norm of one rounding step in every value, which bounds the norm of the rounding."""
+    total = 0.0
+    for array in arrays.values() if bits else []:
+        scales = np.abs(_grouped(array.reshape(-1))).max(1) / _levels(bits or 8)
+        total += float(np.square(np.repeat(scales, _GROUP)[: array.size], dtype=float).sum())
+    return float(np.sqrt(total))
+
+
+def _pack(array: NDArray, bits: int, seed: str) -> NDArray:
+    random, levels = np.random.default_rng(xxhash.xxh3_64_intdigest(seed.encode())), _levels(bits)
+    all_scales, all_codes = [], []
+    for block in blocks(array):
+        groups = _grouped(block)
+        scales = np.abs(groups).max(1, keepdims=True) / levels
+        with np.errstate(invalid="ignore"):  # a NaN stays in its scale, and is rejected there
+            steps = groups / np.where(scales, scales, 1) + random.random(groups.shape, np.float32)
+            codes = (np.floor(steps).clip(-levels, levels) + levels).astype(np.uint8).reshape(-1)
+        if bits == 4:
+            codes = codes[::2] | codes[1::2] << 4
+        all_scales.append(scales.reshape(-1).view(np.uint8))
+        all_codes.append(codes[: _ceil(block.size * bits, 8)])
+    return np.concatenate([np.zeros(0, np.uint8), *all_scales, *all_codes])
+
+
+def _unpack(packed: NDArray, bits: int, parameter: NDArray) -> NDArray:
+    array = np.empty(parameter.shape, control_dtype(parameter))
+    split = _ceil(array.size, _GROUP) * array.itemsize
+    all_scales, all_codes = packed[:split].view(array.dtype), packed[split:]
+    for index, block in enumerate(blocks(array)):
+        codes = all_codes[index * BLOCK * bits // 8 :][: BLOCK * bits // 8]
+        scales = all_scales[index * BLOCK // _GROUP :][: BLOCK // _GROUP]
+        if bits == 4:
+            codes = np.stack([codes & 15, codes >> 4], 1).reshape(-1)
+        block[:] = codes[: block.size]
+        block -= _levels(bits)
+        with np.errstate(invalid="ignore", over="ignore"):
+            block *= np.repeat(scales, _GROUP)[: block.size]
+    return array
+
+
+def _grouped(values: NDArray) -> NDArray:
+    padding = np.zeros(-values.size % _GROUP, values.dtype)
+    return np.concatenate([values, padding]).reshape(-1, _GROUP)
+
+
+def _levels(bits: int) -> int:
+    return (1 << bits - 1) - 1
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)

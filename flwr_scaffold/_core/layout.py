@@ -1,0 +1,43 @@
+"""The part that each of the model's arrays plays."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel
+
+from .algorithm import Arrays
+
+Role = Literal["trained", "buffer", "frozen", "tied"]
+
+
+class Layout(BaseModel):
+    """A site that is given the model declares this at enrolment.
+
+    A site under the mod knows it only after training. A federation of those starts with every
+    array a buffer, and learns the rest from the replies.
+    """
+
+    roles: dict[str, Role]  # in the server's order
+    ties: dict[str, str] = {}  # a tied name → the name that its values travel under
+    declared: bool = True
+
+    @classmethod
+    def unknown(cls, names: Iterable[str]) -> "Layout":
+        return cls(roles=dict.fromkeys(names, "buffer"), declared=False)
+
+    def learn(self, trained: Iterable[str], ties: dict[str, str]) -> None:
+        self.roles.update(dict.fromkeys(trained, "trained"))
+        self.roles.update(dict.fromkeys(ties, "tied"))
+        self.ties |= ties
+
+    def select(self, arrays: Arrays, *roles: Role) -> Arrays:
+        return {name: arrays[name] for name, role in self.roles.items() if role in roles}
+
+    def tie(self, arrays: Arrays) -> Arrays:
+        """The whole model, in order, with each tied array the one that it is tied to."""
+        return {name: arrays[self.ties.get(name, name)] for name in self.roles}
+
+
+def is_positional(names: Iterable[str]) -> bool:
+    """Whether these are the stand-ins that Flower gives to arrays that have lost their names."""
+    return all(name == str(index) for index, name in enumerate(names))

@@ -1,0 +1,115 @@
+"""What a site puts into a secure sum, as one vector of whole numbers.
+
+Each value is written as digits of 29 bits, which add up exactly. An array needs one digit once
+its range is known from the last sum, and three until then. Nothing is ever clipped.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .algorithm import Arrays, NDArray
+from .errors import ScaffoldError
+
+FEWEST_SITES = 3  # in one sum: of two, each would learn the other's part
+MOST_SITES = 1023  # whose digits fit the modulus
+DIGIT = 2**29
+MOST_METRICS = 64  # numbers
+
+# A site that drops out says why. The server acts on these two.
+LOST_CONTROL = "It no longer holds the control that was counted, so the controls are summed afresh."
+OUT_OF_RANGE = "Its values have outgrown the range of the sum, which is widened."
+
+Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
+
+_WIDE = [2.0**24, 2.0**-5, 2.0**-34]  # the digits' units
+_SCALAR = [2.0 ** (63 - 29 * digit) for digit in range(6)]
+_FIGURES = "weight", "examples", "weight change", "norm change", "drift", "gate", "guarded"
+
+
+@dataclass
+class Summand:
+    """One site's part or, as all of it adds up, the sum of several."""
+
+    arrays: Arrays  # w_i(y − x) as "move/NAME", and the change of w_i·c_i as "control/NAME"
+    figures: dict[str, float]
+    trained: dict[str, float]  # by name, 1 if the site has trained the array
+    metrics: list[float]  # each times the site's examples
+    peaks: dict[str, float]  # by key, the largest magnitude
+
+
+def shapes_of(model: Arrays, controls: bool) -> dict[str, tuple[int, ...]]:
+    """The same for every site, whatever it trains."""
+    floats = [name for name, array in model.items() if controls and array.dtype.kind == "f"]
+    moves = {f"move/{name}": array.shape for name, array in model.items()}
+    return moves | {f"control/{name}": model[name].shape for name in floats}
+
+
+def rounded(array: NDArray, key: str, ranges: Ranges) -> NDArray:
+    """The array as the sum will count it."""
+    unit = _units(key, ranges)[-1]
+    return np.asarray(np.rint(array / unit) * unit)
+
+
+def encode(summand: Summand, ranges: Ranges) -> NDArray:
+    scalars = [
+        *(summand.figures[name] for name in _FIGURES),
+        *summand.trained.values(),
+        *summand.peaks.values(),
+        *summand.metrics,
+        *[0.0] * (MOST_METRICS - len(summand.metrics)),
+    ]
+    parts = [
+        (np.array(scalars), _SCALAR),
+        *((a, _units(k, ranges)) for k, a in summand.arrays.items()),
+    ]
+    for array, units in parts:
+        peak = np.abs(array).max(initial=0)
+        if not peak <= DIGIT * (_WIDE[0] if len(units) == 1 else units[0]):
+            raise ScaffoldError(
+                "Its update holds NaN or overflows, so it drops out. "
+                "Check the site's data, and lower its learning rate."
+            )
+    if any(np.abs(array).max(initial=0) > DIGIT * units[0] for array, units in parts):
+        raise ScaffoldError(OUT_OF_RANGE)
+    return np.concatenate([digits for part in parts for digits in _digits(*part)])
+
+
+def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Summand:
+    shapes, rest = shapes_of(model, controls), total
+
+    def take(size: int, units: list[float]) -> NDArray:
+        nonlocal rest
+        digits, rest = np.split(rest, [size * len(units)])
+        return np.asarray(np.array(units) @ digits.reshape(len(units), size))
+
+    scalars = iter(take(len(_FIGURES) + len(model) + len(shapes) + MOST_METRICS, _SCALAR).tolist())
+    figures, trained, peaks = (
+        {key: next(scalars) for key in keys} for keys in (_FIGURES, model, shapes)
+    )
+    arrays = {
+        key: take(math.prod(shape), _units(key, ranges)).reshape(shape)
+        for key, shape in shapes.items()
+    }
+    return Summand(arrays, figures, trained, list(scalars), peaks)
+
+
+def next_ranges(peaks: dict[str, float], last: Ranges) -> Ranges:
+    """Room for values 256 times the last sum's. A range shrinks by at most half in a round."""
+    return {
+        key: max(math.frexp(256 * peak + 2.0**-70)[1], last[key] - 1 if last else -70)
+        for key, peak in peaks.items()
+    }
+
+
+def _units(key: str, ranges: Ranges) -> list[float]:
+    return [2.0 ** ranges[key] / DIGIT] if ranges else _WIDE
+
+
+def _digits(array: NDArray, units: list[float]) -> Iterator[NDArray]:
+    rest = array.reshape(-1)
+    for unit in units:
+        yield (digits := np.rint(rest / unit))
+        rest = rest - digits * unit

@@ -1,0 +1,115 @@
+"""SCAFFOLD as a mod, around an unchanged FedAvg handler of either API."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.common import Code, FitRes, Parameters, Status
+
+from .._core.algorithm import NDArray
+from .._core.errors import ScaffoldError
+from .._core.messages import Enrol, Reply, SecureTrain, Train
+from .._site import enrolment
+from .._site.round import SiteRound, check_anchors
+from .._site.secure import SecureRound
+from . import compatibility, handler, secagg, wire
+from .store import SiteStore, StateDir
+
+Next = Callable[[Message, Context], Message]
+
+
+class ScaffoldMod:
+    """Makes a FedAvg ``ClientApp`` a SCAFFOLD site, with its training code as it is::
+
+        app = ClientApp(mods=[ScaffoldMod()])
+
+    The handler runs once for each selection and gets what FedAvg would have sent. Meanwhile every
+    step of a torch optimiser on the received weights is corrected. Without torch, call
+    ``correct_gradients``. A site's first round has no correction, and gives its control.
+
+    Parameters
+    ----------
+    anchors
+        What to keep of the points at which gradients were taken: a "summary" that gives the
+        control lag, the "full" record with each gradient, or nothing ("off").
+    state_dir
+        A folder for the site's state. The default is ``state-dir`` in the node config or,
+        without that, ``context.state``.
+    secure_aggregation
+        Give the server nothing but a part in Flower's SecAgg+ sums, and refuse to train otherwise.
+        Such a site keeps no anchors.
+    """
+
+    def __init__(
+        self,
+        *,
+        anchors: Literal["full", "summary", "off"] = "summary",
+        state_dir: StateDir = None,
+        secure_aggregation: bool = False,
+    ) -> None:
+        check_anchors(anchors)
+        if secure_aggregation and anchors == "full":
+            raise ValueError(
+                'Under secure_aggregation a site keeps no anchors. Drop anchors="full".'
+            )
+        self._anchors, self._state_dir, self._secure = anchors, state_dir, bool(secure_aggregation)
+
+    def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
+        category, _, action = message.metadata.message_type.partition(".")
+        if category != MessageType.TRAIN or not (self._secure or action in ("", "default")):
+            return call_next(message, context)
+        compatibility.refuse_rewriters()
+        if self._secure and compatibility.is_stage(message.content):
+            return secagg.answer_stage(
+                message, context, lambda inner: self._part(inner, context, call_next)
+            )
+
+        instruction, store = _read(message), SiteStore(context, self._state_dir)
+        check_anchors(self._anchors, store)
+        secure = isinstance(instruction, Enrol) and instruction.secure
+        enrolment.check_mode(server=secure, site=self._secure)
+        if isinstance(instruction, Enrol):
+            reply = enrolment.without_control(instruction, store, None, whole_model=True)
+            return _answer(message, reply, None)
+        site_round = SiteRound(instruction, store, self._anchors, None)
+        theirs, training = handler.train(
+            message, site_round.correction, lambda plain: call_next(plain, context)
+        )
+        return _answer(message, site_round.reply(training), theirs) if training else theirs
+
+    def _part(self, message: Message, context: Context, call_next: Next) -> tuple[NDArray, str]:
+        """Train, for a secure sum."""
+        instruction = wire.from_content(SecureTrain.model_validate, message.content)
+        secure_round = SecureRound(
+            instruction, SiteStore(context, self._state_dir, instruction.series)
+        )
+        theirs, training = handler.train(
+            message, secure_round.correction, lambda plain: call_next(plain, context)
+        )
+        if not training:
+            raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
+        return secure_round.part(training, wire.metrics_in(theirs.content))
+
+
+def _read(message: Message) -> Enrol | Train:
+    if not compatibility.is_for_numpy_client(message.content):
+        return wire.from_content(wire.INSTRUCTION, message.content)
+    ins = compatibility.recorddict_to_fitins(message.content, keep_input=True)
+    return wire.from_list(wire.INSTRUCTION, ins.config, map(wire.view, ins.parameters.tensors))
+
+
+def _answer(message: Message, reply: Reply, theirs: Message | None) -> Message:
+    """Our reply in place of the handler's arrays. Its metrics and other records stay."""
+    content = RecordDict()
+    if theirs:
+        content.update({**theirs.content.metric_records, **theirs.content.config_records})
+    if not compatibility.is_for_numpy_client(message.content):
+        content.update(wire.Encoder().content(reply))
+        return Message(content, reply_to=message)
+    result = FitRes(Status(Code.OK, ""), Parameters([], wire.NPY), 0, {})
+    if theirs:
+        result = compatibility.recorddict_to_fitres(theirs.content, keep_input=True)
+    result.parameters = Parameters(wire.Encoder().tensors(reply), wire.NPY)
+    result.metrics = {**result.metrics, wire.HEADER: wire.header(reply)}
+    content.update(compatibility.fitres_to_recorddict(result, keep_input=False))
+    return Message(content, reply_to=message)

@@ -1,0 +1,109 @@
+"""One exact sum of whole numbers through Flower's SecAgg+, at the server and at a site.
+
+SecAgg+ exists for the NumPyClient API, and gives a weighted mean of clipped values. With weights
+of 1 and a clipping range of half the quantisation range, whole numbers pass through it unchanged.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import numpy as np
+from flwr.app import Context, Message
+from flwr.client import Client, NumPyClient
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
+from flwr.common import FitIns, FitRes, NDArrays, Parameters, Scalar, parameters_to_ndarrays
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.strategy import FedAvg
+from flwr.serverapp import Grid
+
+from .._core.algorithm import NDArray
+from .._core.errors import ScaffoldError
+from .._core.summand import DIGIT, FEWEST_SITES, MOST_SITES
+from .._server.exchange import Requests, SecureSum
+from . import compatibility, wire
+from .links import GridLink, failure
+
+
+class SecureGridLink(GridLink):
+    def secure_sum(
+        self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
+    ) -> SecureSum:
+        contents = {each.metadata.dst_node_id: each.content for each in self.encode(requests)}
+        self.traffic.sent -= sum(map(wire.size, contents.values()))  # `_Stages` counts them
+        result = SecureSum()
+        workflow = compatibility.Workflow(
+            contents,
+            may_unmask,
+            num_shares=1.0,  # every site holds a share of every other's keys
+            reconstruction_threshold=threshold,
+            max_weight=1.0,
+            clipping_range=float(DIGIT),
+            quantization_range=2 * DIGIT,
+            modulus_range=2 * DIGIT * (MOST_SITES + 1),
+        )
+        strategy = _OneSum(compatibility.proxies(self.grid, contents), result)
+        try:
+            workflow(cast(Grid, _Stages(self, result)), compatibility.workflow_context(strategy))
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            result.why_not = f"A reply is malformed ({error!r}). Remove any mod that changes them."
+        for node in result.metric_names:  # one that is lost at unmasking is in the sum
+            result.drop_outs.pop(node, None)
+        return result
+
+
+class _Stages:
+    """As much of a Grid as the workflow uses, which also notes who drops out and why."""
+
+    def __init__(self, link: GridLink, result: SecureSum) -> None:
+        self._link, self._result = link, result
+
+    def send_and_receive(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        link, drop_outs = self._link, self._result.drop_outs
+        link.traffic.sent += sum(wire.size(message.content) for message in messages)
+        replies = {link.sender(reply): reply for reply in link.send(messages)}
+        for node in (message.metadata.dst_node_id for message in messages):
+            if node not in replies:
+                drop_outs[node] = "No reply came in time."
+            elif replies[node].has_error():
+                drop_outs[node] = failure(replies.pop(node).error.reason).reason
+            else:
+                link.traffic.received += wire.size(replies[node].content)
+        return list(replies.values())
+
+
+class _OneSum(FedAvg):
+    def __init__(self, proxies: Iterable[ClientProxy], result: SecureSum) -> None:
+        super().__init__()
+        self._proxies, self._result = proxies, result
+
+    def configure_fit(self, *_: Any, **__: Any) -> list[tuple[ClientProxy, FitIns]]:
+        return [(proxy, FitIns(Parameters([], wire.NPY), {})) for proxy in self._proxies]
+
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
+    ) -> tuple[None, dict[str, Scalar]]:
+        (mean,) = parameters_to_ndarrays(results[0][1].parameters)
+        names = {proxy.node_id: str(each.metrics["names"]) for proxy, each in results}
+        self._result.total, self._result.metric_names = np.rint(mean * len(results)), names
+        return None, {}
+
+
+def answer_stage(
+    message: Message, context: Context, part: Callable[[Message], tuple[NDArray, str]]
+) -> Message:
+    """A site's answer to one of the four stages. In the third, `part` trains."""
+    if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
+        raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
+
+    class Summand(NumPyClient):
+        def fit(
+            self, parameters: NDArrays, config: dict[str, Scalar]
+        ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+            vector, names = part(compatibility.without_stage(message))
+            return [vector], 1, {"names": names}  # all but the vector travels in the clear
+
+    def client_fn(context: Context) -> Client:
+        return Summand().to_client()
+
+    return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)

@@ -1,0 +1,78 @@
+"""Where a site keeps things: a folder for each run and site, or else ``Context.state``."""
+
+import hashlib
+from os import PathLike
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Context
+
+from .._core import storage
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError
+from .._core.messages import LONGEST_SITE_ID
+from .._site.state import SiteState, load_state
+from . import wire
+
+StateDir = str | PathLike[str] | None
+
+# A SuperNode keeps 100 MB of Context.state, and drops 200 MB without a word.
+_CONTEXT_LIMIT = 64 * 2**20
+
+
+def read_site_state(context: Context, state_dir: StateDir = None) -> SiteState | None:
+    """What this site has stored in this run, if anything. Give the ``state_dir`` it trains with."""
+    return load_state(SiteStore(context, state_dir))
+
+
+class SiteStore:
+    def __init__(self, context: Context, state_dir: StateDir, run: str | None = None) -> None:
+        self.site = _site_id(context)
+        self._context = context
+        self.folder: Path | None = None
+        if root := state_dir or str(context.node_config.get("state-dir", "")):
+            name = hashlib.sha256(self.site.encode()).hexdigest()[:32]  # an id is no safe path
+            self.folder = Path(root).expanduser() / f"run-{run or context.run_id}" / f"site-{name}"
+
+    def read(self, name: str) -> tuple[dict[str, Arrays], str] | None:
+        if self.folder:
+            path = self.folder / f"{name}.safetensors"
+            return storage.read(path) if path.exists() else None
+        records, key = self._context.state, _key(name)
+        if not (header := records.config_records.get(key)):
+            return None
+        storage.check_format(header["format"], "Context.state")
+        arrays = wire.from_record(records.array_records[key + ".arrays"])
+        return storage.unflatten(arrays), str(header["facts"])
+
+    def write(self, name: str, groups: dict[str, Arrays], facts: str) -> None:
+        if self.folder:
+            storage.write(self.folder / f"{name}.safetensors", groups, facts)
+            return
+        records, key = self._context.state, _key(name)
+        records.pop(key, None)
+        records.pop(key + ".arrays", None)
+        for kept in groups, {"control": groups["control"]}:  # the anchors give way first
+            arrays = storage.flatten(kept)
+            size = wire.size(records) + sum(array.nbytes for array in arrays.values())
+            if size <= _CONTEXT_LIMIT:
+                records[key] = ConfigRecord({"format": storage.FORMAT, "facts": facts})
+                records[key + ".arrays"] = wire.to_record(arrays)
+                return
+        raise ScaffoldError(
+            f"{size / 1e6:.0f} MB is more than Context.state can be trusted with. "
+            "Give the site a state_dir."
+        )
+
+
+def _key(name: str) -> str:
+    return "flwr-scaffold" if name == "state" else f"flwr-scaffold.{name}"
+
+
+def _site_id(context: Context) -> str:
+    site = str(context.node_config.get("site-id", context.node_config.get("partition-id", "")))
+    if not 0 < len(site) <= LONGEST_SITE_ID:
+        raise ScaffoldError(
+            f"This node needs a site id of 1 to {LONGEST_SITE_ID:,} characters, which stays the "
+            """same across restarts: flower-supernode --node-config 'site-id="north"'."""
+        )
+    return site

@@ -1,0 +1,106 @@
+"""A run's `state_dir`: who may use it, and when a run may carry on from it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from .._core import storage
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError, logger
+from .._core.layout import is_positional
+from . import checkpoint, history
+from .settings import Settings
+from .state import State
+
+_FIXED = "weighting", "controls", "secure_aggregation"  # they give the stored state its meaning
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
+        self._left_as: tuple[int, ...] | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The one way to hold the folder. Blocks may nest."""
+        first = not self._lock.is_locked
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            held = self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise self._refusal("is in use by a live run", "Stop that run") from None
+        except OSError as error:
+            raise self._refusal(f"is not a writable folder ({error})", "Make it one") from error
+        with held:
+            if first and self._left_as not in (None, self._stamp()):
+                raise self._refusal("was changed by another run", "Run again to resume from there")
+            try:
+                yield
+            finally:
+                self._left_as = self._stamp()
+
+    def resume(self, fresh: State, sampling: dict[str, Any]) -> State:
+        """Carry on from the checkpoint, if it is this run's. Without one, start afresh."""
+        state = fresh
+        if (self.path / checkpoint.CHECKPOINT).exists():
+            state, old_sampling = checkpoint.load(self.path)
+            if difference := _difference(state, fresh.model.x):
+                raise self._refusal(f"is from another model: {difference}", "Use that model")
+            if not state.settings.secure_aggregation:
+                state.controls.check()
+            settings = self._reconcile(state.settings, fresh.settings)
+            logger.info("Resuming after round %d from %s", state.round, self.path)
+            _log_changes(_shown(state.settings) | old_sampling, _shown(settings) | sampling)
+            state.settings = settings
+            state.seed = state.seed if settings.seed is None else settings.seed
+        history.rewind(self.path, state.round)
+        storage.sweep(self.path)
+        storage.sweep(self.path / checkpoint.CONTROLS)
+        state.controls.committed()
+        return state
+
+    def _reconcile(self, old: Settings, new: Settings) -> Settings:
+        for name in (*_FIXED, "bind_nodes") if old.bind_nodes else _FIXED:
+            if (was := getattr(old, name)) != (now := getattr(new, name)):
+                cause = f"is from a run with {name}={was!r}, not {now!r}"
+                raise self._refusal(cause, "Use that setting")
+        return new.model_copy(update={"guard": old.guard}) if new.guard == "auto" else new
+
+    def _stamp(self) -> tuple[int, ...]:
+        path = self.path / checkpoint.CHECKPOINT
+        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else ()
+
+    def _refusal(self, cause: str, remedy: str) -> ScaffoldError:
+        return ScaffoldError(f"state_dir {self.path} {cause}. {remedy}, or name another folder.")
+
+
+def _shown(settings: Settings) -> dict[str, Any]:
+    shown = settings.model_dump(exclude={"state_dir"})
+    return shown | {"server_learning_rate": settings.step_size}
+
+
+def _log_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
+    for name, value in new.items():
+        if old[name] != value:
+            logger.info("The run goes on with %s=%r. It had %r.", name, value, old[name])
+
+
+def _difference(state: State, given: Arrays) -> str | None:
+    stored = state.model.x
+    if len(stored) != len(given):
+        return f"it has {len(stored)} arrays, and this one has {len(given)}"
+    named = not is_positional(given) and not is_positional(stored)
+    for (name, old), (new_name, new) in zip(stored.items(), given.items(), strict=True):
+        if (named and name != new_name) or (old.shape, old.dtype) != (new.shape, new.dtype):
+            return (
+                f"it has {name!r} as {old.dtype}{list(old.shape)} "
+                f"where this one has {new_name!r} as {new.dtype}{list(new.shape)}"
+            )
+        if state.layout.roles[name] == "frozen" and not np.array_equal(old, new):
+            return f"its frozen {name!r} has other values (if they are random, seed them)"
+    return None

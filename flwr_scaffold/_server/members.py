@@ -1,0 +1,189 @@
+"""Who is who, who is due and who is in step. Nothing else writes these facts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import xxhash
+
+from .._core.errors import logger
+
+_PATIENCE = 10  # silent rounds before a site goes dormant, at the least
+_LONGEST_WAIT = 32  # rounds between tries
+
+
+@dataclass(slots=True)
+class Member:
+    """What a run remembers of a site that has enrolled."""
+
+    node: int  # the last that spoke for it
+    last_heard: int  # the round of its last accepted reply
+    silent: int = 0  # rounds since then in which it was offline, or was asked in vain
+    longest_silence: int = 0  # that it has come back from
+    dormant: bool = False
+
+
+@dataclass(slots=True)
+class Connection:
+    """A member's node in this run. A resume starts without any."""
+
+    node: int
+    in_step: bool  # as far as the server knows, the site holds the control that it has counted
+    whole_model: bool
+
+
+@dataclass(slots=True)
+class Backoff:
+    """Try less and less often, as each try can cost the round a whole timeout."""
+
+    next_round: int = 0
+    wait: int = 1
+
+    def postpone(self, server_round: int, longest: int = _LONGEST_WAIT) -> None:
+        self.next_round, self.wait = server_round + self.wait, min(2 * self.wait, longest)
+
+
+class Members:
+    def __init__(
+        self, sites: dict[str, Member], retired: Iterable[str] = (), lapsed: Iterable[str] = ()
+    ) -> None:
+        self.sites = sites
+        self.retired = set(retired)  # for good
+        self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
+        self.connections: dict[str, Connection] = {}
+        self.online: set[int] = set()
+        self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
+        self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
+        self._dismissed: set[int] = set()  # nodes of retired sites
+        self._rivals: dict[int, set[int]] = {}  # refused node → the others that claim its site
+
+    def refresh(self, nodes: Iterable[int]) -> None:
+        self.online = set(nodes)
+        for connection in self.connections.values():
+            connection.in_step &= connection.node in self.online  # it may come back restarted
+        for node in [node for node, rivals in self._rivals.items() if rivals - self.online]:
+            del self._rivals[node]
+            self._backoff.pop(node, None)  # its site may have come free
+
+    def present(self) -> list[str]:
+        return sorted(site for site, each in self.connections.items() if each.node in self.online)
+
+    def awake(self) -> list[str]:
+        return [site for site in self.present() if not self.sites[site].dormant]
+
+    def due(self, server_round: int) -> list[str]:
+        """The sites that may be asked to train. A dormant one waits for its next try."""
+        present = self.present()
+        due = [
+            site
+            for site in present
+            if not self.sites[site].dormant or self._is_due(self.sites[site].node, server_round)
+        ]
+        return due or present
+
+    def unenrolled(self, server_round: int | None = None) -> set[int]:
+        """The nodes that may yet enrol, or those of them to ask in a given round."""
+        enrolled = {connection.node for connection in self.connections.values()}
+        candidates = self.online - enrolled - self._dismissed
+        if server_round is None:
+            return candidates
+        if server_round < self.newcomers.next_round:
+            return set()
+        return {node for node in candidates if self._is_due(node, server_round)}
+
+    def postpone(self, node: int, server_round: int) -> None:
+        self._backoff[node].postpone(server_round)
+
+    def refuse(self, site: str, node: int, claimants: Collection[int], bind: bool) -> str | None:
+        """Why the node may not speak for the site, if it may not."""
+        member, holder = self.sites.get(site), self.connections.get(site)
+        if site in self.retired:
+            self._dismissed.add(node)
+            return "The site was retired. To join again, it needs a new site-id."
+        if member and bind:
+            if member.node == node:
+                return None
+            return (
+                f"The site is bound to node {member.node}. Start it with that node's key, "
+                "or retire the site and give this node a new site-id."
+            )
+        if rivals := {*claimants, holder.node if holder else node} & self.online - {node}:
+            self._rivals[node] = rivals
+            return "Another live node claims this site. Give each its own site-id."
+        return None
+
+    def admit(self, site: str, connection: Connection, server_round: int) -> None:
+        if member := self.sites.get(site):
+            member.node = connection.node
+            logger.info("Site %r is back, on node %d.", site, connection.node)
+        else:
+            dormant = site in self.lapsed  # that it can enrol does not show that it will answer
+            self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
+            if server_round > 1:
+                logger.info("Site %r has joined.", site)
+        self.connections[site] = connection
+
+    def disconnect(self, site: str) -> None:
+        """Its node must enrol again."""
+        self.connections.pop(site, None)
+
+    def heard(self, site: str, server_round: int, *, in_step: bool) -> None:
+        member = self.sites[site]
+        if member.dormant:
+            logger.info("Site %r answers again, and is back in the global control.", site)
+        member.longest_silence = max(member.longest_silence, member.silent)
+        member.last_heard, member.silent, member.dormant = server_round, 0, False
+        self.connections[site].in_step = in_step
+        self.lapsed.discard(site)
+        self._backoff.pop(member.node, None)
+
+    def missed(self, site: str) -> None:
+        """It may have trained and moved on, so its next instruction carries the ledger's c_i."""
+        if connection := self.connections.get(site):
+            connection.in_step = False
+
+    def count_silence(self, server_round: int, missed: Collection[str]) -> list[str]:
+        """End a round. Return the sites that go dormant."""
+        awake, missed, gone = set(self.awake()), set(missed), []
+        for site, member in sorted(self.sites.items()):
+            if member.last_heard == server_round or (site in awake and site not in missed):
+                continue
+            member.silent += 1
+            if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
+                logger.warning(
+                    "Site %r is dormant after %d silent rounds: the model now fits the other "
+                    "sites alone. It counts again with its next reply.",
+                    site,
+                    member.silent,
+                )
+                member.dormant = True
+                gone.append(site)
+            if member.dormant and site in missed:
+                self.postpone(member.node, server_round)
+        return gone
+
+    def drop_silent(self, limit: int) -> list[str]:
+        """Apply `retire_after`. Return the sites that are members no more."""
+        dropped = sorted(site for site, member in self.sites.items() if member.silent >= limit)
+        for site in dropped:
+            logger.warning("Retired site %r after %d silent rounds.", site, self.sites[site].silent)
+            del self.sites[site]
+            self.disconnect(site)
+            self.lapsed.add(site)
+        return dropped
+
+    def retire(self, site: str) -> None:
+        logger.info("Retired site %r.", site)
+        self.retired.add(site)
+        self.sites.pop(site, None)
+        if connection := self.connections.pop(site, None):
+            self._dismissed.add(connection.node)
+
+    def _is_due(self, node: int, server_round: int) -> bool:
+        return node not in self._backoff or self._backoff[node].next_round <= server_round
+
+
+def sample(sites: list[str], size: Callable[[int], int], draw: str) -> list[str]:
+    """A uniform cohort that depends on `draw` and on site ids, never on node ids."""
+    shuffled = sorted(sites, key=lambda site: xxhash.xxh3_64_intdigest(f"{draw}/{site}".encode()))
+    return sorted(shuffled[: max(size(len(sites)), 1)])

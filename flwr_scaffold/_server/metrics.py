@@ -1,0 +1,77 @@
+"""The account of one round: what became of each instruction, and what was measured."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._core.errors import logger, printable
+from .exchange import Answers, Failure, R
+
+
+@dataclass
+class Report:
+    accepted: list[str] = field(default_factory=list)
+    repaired: list[str] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)
+    rejected: int = 0
+    not_enrolled: int = 0  # nodes that were asked to enrol in vain
+    overflowed: bool = False  # some reply held NaN
+    site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
+    causes: Counter[str] = field(default_factory=Counter)
+    _examples: dict[str, str] = field(default_factory=dict)  # cause → its first event
+    _readings: defaultdict[str, list[tuple[float, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+    def measure(self, name: str, weight: float, value: float | None) -> None:
+        if value is not None:
+            self._readings[name].append((weight, value))
+
+    def means(self) -> dict[str, float]:
+        """The cohort's weighted means of drift, lag and gate."""
+        return {
+            name: math.fsum(weight * value for weight, value in pairs)
+            / math.fsum(weight for weight, _ in pairs)
+            for name, pairs in self._readings.items()
+        }
+
+    def counts(self) -> dict[str, int]:
+        return {
+            "accepted": len(self.accepted),
+            "rejected": self.rejected,
+            "repaired": len(self.repaired),
+            "missed": len(self.missed),
+            "not-enrolled": self.not_enrolled,
+        }
+
+    def replies(self, answers: Answers[R], sites: Mapping[int, str]) -> Iterator[tuple[int, R]]:
+        """The readable answers. The others are logged and counted."""
+        for node, answer in answers:
+            if isinstance(answer, Failure):
+                who = "a node" if node is None else f"node {node}"
+                who = f"site {sites[node]!r}" if node is not None and node in sites else who
+                if answer.answered:
+                    self.reject(who, answer.reason)
+                else:
+                    self.warn(f"Error from {who}", answer.reason)
+            elif node is not None:
+                yield node, answer
+            del answer  # or it would stay in memory while the next one arrives
+
+    def reject(self, who: str, reason: object) -> None:
+        self.rejected += 1
+        self.warn(f"Rejected the reply of {who}", str(reason))
+
+    def warn(self, event: str, reason: str) -> None:
+        reason = printable(reason)
+        line = f"{printable(event)}: {reason}"
+        logger.warning("%s", line)
+        self.causes[self._examples.setdefault(reason, line)] += 1
+
+
+def explain(causes: Counter[str]) -> str:
+    """The commonest reasons for having no usable reply."""
+    lines = [f"\n- {cause}" for cause, _ in causes.most_common(3)]
+    return "".join(lines) or "\n- No reply came in time. Check the nodes' logs, and the timeout."

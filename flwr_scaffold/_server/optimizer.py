@@ -1,0 +1,111 @@
+"""The server's step, from the cohort's mean update Δ. It never touches the controls.
+
+plain       x += η_g·Δ
+momentum    v = βv + Δ;  x += η_g(Δ + βv).  Sites get x, and users x − η_g·βv.
+Adam        m = 0.9m + 0.1Δ;  s = 0.99s + 0.01Δ²;  x += η_g·m/(√s + 1e-3)
+average     after step r = 1, 2, ...:  x̄ += 9/(r + 8) · (the users' model − x̄)
+"""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from .._core.algorithm import Arrays, CohortMean, NDArray, cast_like, widen
+from .._core.errors import ScaffoldError
+from .._core.layout import Layout
+from .settings import Settings
+
+Moments = dict[str, Arrays]
+
+
+@dataclass(frozen=True)
+class Model:
+    x: Arrays  # what the sites train from
+    result: Arrays  # what users evaluate and get back; under the plain step, the same arrays
+    moments: Moments = field(default_factory=dict)
+    averaged: int = 0  # how many models `result` is the average of
+
+
+def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> Model:
+    """Buffers are only averaged: a longer step could make a variance negative."""
+    trained, rate = layout.select(model.x, "trained"), settings.step_size
+    ahead: Arrays = {}
+    moments: Moments = {}
+    if settings.plain_step:
+        moves = mean.take_update(trained, rate)
+    elif settings.server_optimizer == "adam":
+        moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate)
+    else:
+        beta = settings.server_momentum
+        moves, ahead, moments = _nesterov(mean.take_update(trained, 1.0), model.moments, rate, beta)
+
+    moved = {name: np.add(move, trained[name], out=move) for name, move in moves.items()}
+    x = _with(model.x, moved | mean.buffers(), layout)
+    result = _with(x, {name: moved[name] - each for name, each in ahead.items()}, layout)
+    if not settings.average:
+        return Model(x, result, moments)
+    share = 9 / (model.averaged + 9)
+    averages = {
+        name: old + share * (widen(result[name]) - old)
+        for name, old in model.result.items()
+        if model.averaged and not _same(old, result[name])
+    }
+    return Model(x, _with(result, averages, layout), moments, model.averaged + 1)
+
+
+def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
+    """Take over what a subclass has done to the result. x moves by as much as the result did."""
+    new_x, new_result = {}, {}
+    for name, old in model.result.items():
+        if edited[name].shape != old.shape:
+            raise ScaffoldError(f"The strategy changed the shape of {name!r}. Keep the model's.")
+        if _same(new := cast_like(edited[name], old), old):
+            continue
+        if layout.roles[name] == "frozen":
+            raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
+        x = model.x[name]
+        new_x[name], new_result[name] = new if _same(x, old) else widen(x) - old + new, new
+    if not new_x:
+        return model
+    return replace(
+        model, x=_with(model.x, new_x, layout), result=_with(model.result, new_result, layout)
+    )
+
+
+def _nesterov(
+    update: Arrays, moments: Moments, rate: float, beta: float
+) -> tuple[Arrays, Arrays, Moments]:
+    before = moments.get("velocity", {})
+    velocity = {
+        name: np.asarray(beta * before.get(name, 0.0) + each) for name, each in update.items()
+    }
+    ahead = {name: rate * beta * each for name, each in velocity.items()}
+    moves = {name: np.asarray(rate * each + ahead[name]) for name, each in update.items()}
+    return moves, ahead, {"velocity": velocity}
+
+
+def _adam(update: Arrays, moments: Moments, rate: float) -> tuple[Arrays, Moments]:
+    means, squares, moves = {}, {}, {}
+    for name, each in update.items():
+        means[name] = np.asarray(0.9 * moments.get("mean", {}).get(name, 0.0) + 0.1 * each)
+        squares[name] = np.asarray(0.99 * moments.get("square", {}).get(name, 0.0) + 0.01 * each**2)
+        moves[name] = np.asarray(rate * means[name] / (np.sqrt(squares[name]) + 1e-3))
+    return moves, {"mean": means, "square": squares}
+
+
+def _with(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
+    """Every change to the model passes here, so none that is not finite can be committed."""
+    with np.errstate(over="ignore"):
+        changes = {name: cast_like(np.asarray(each), model[name]) for name, each in changes.items()}
+    for name, array in changes.items():
+        if not np.isfinite(array).all():
+            raise ScaffoldError(
+                f"This round would leave {name!r} not finite, so it was not committed. Lower the "
+                "learning rates, and check what a subclass does to the arrays."
+            )
+    return layout.tie(model | changes)
+
+
+def _same(one: NDArray, other: NDArray) -> bool:
+    shares_bytes = isinstance(one.base, bytes) and one.base is other.base
+    return one is other or shares_bytes or np.array_equal(one, other, equal_nan=True)

@@ -1,0 +1,82 @@
+"""The correction for a loop that hands over its gradients, as one in NumPy or JAX does."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.algorithm import Arrays, NDArray, squared_norm, zero_control
+from .._core.errors import ScaffoldError
+from .training import Correction, Training
+
+
+class GradientCorrector:
+    def __init__(self, correction: Correction) -> None:
+        self.steps = 0
+        self._correction = correction
+        self._corrections: dict[str, NDArray | None] = {}
+        self._sums: Arrays = {}
+        self._counts: Counter[str] = Counter()
+        self._gates = 0.0
+
+    def __call__(self, gradients: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any] | list[Any]:
+        named = self._named(gradients)
+        draws = {name: np.asarray(each) for name, each in named.items() if each is not None}
+        self._record(draws)
+        gate = self._gate(draws)
+        self._gates += gate
+        for name in draws:
+            if (correction := self._corrections[name]) is not None:
+                named[name] = named[name] + (gate * correction).astype(draws[name].dtype)
+        return named if isinstance(gradients, Mapping) else list(named.values())
+
+    def result(self, returned: Arrays) -> Training:
+        correction = self._correction
+        means = {name: np.asarray(total / self._counts[name]) for name, total in self._sums.items()}
+        return Training(
+            steps=max(self._counts.values()),
+            mean_gradient=means if correction.enabled else {},
+            start={name: correction.model[name] for name in means},
+            end={name: returned[name] for name in means},
+            gate=None if correction.guard == "off" else min(self._gates / self.steps, 1.0),
+        )
+
+    def _named(self, gradients: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
+        model = self._correction.model
+        if isinstance(gradients, Mapping):
+            return dict(gradients)
+        if not isinstance(gradients, Sequence) or len(gradients) != len(model):
+            raise ScaffoldError(
+                f"correct_gradients takes a dict by array name, or a list of {len(model)} in the "
+                "model's order, with None for an array that is not trained."
+            )
+        return dict(zip(model, gradients, strict=True))
+
+    def _record(self, draws: Arrays) -> None:
+        model = self._correction.model
+        if self._correction.trace:
+            raise ScaffoldError('correct_gradients does not see the anchors. Drop anchors="full".')
+        if not draws:
+            raise ScaffoldError("correct_gradients was given no gradient.")
+        for name, draw in draws.items():
+            if name not in model or draw.shape != model[name].shape:
+                shapes = ", ".join(f"{key!r} {list(each.shape)}" for key, each in model.items())
+                raise ScaffoldError(
+                    f"The gradient {name!r} {list(draw.shape)} fits none of the model's arrays. "
+                    f"Give it under one of their names, and in its shape: {shapes}."
+                )
+            if name not in self._sums:
+                self._sums |= zero_control({name: model[name]})
+                self._corrections[name] = self._correction.of(name)
+            self._sums[name] += draw
+        self._counts.update(draws.keys())
+        self.steps += 1
+
+    def _gate(self, draws: Arrays) -> float:
+        """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), as in `_torch.corrector`."""
+        own = {name: each for name, each in self._correction.control.items() if name in draws}
+        if self._correction.guard == "off" or not (size := squared_norm(own.values())):
+            return 1.0
+        product = sum(float(np.vdot(draws[name], control)) for name, control in own.items())
+        return min(max(product / size, 0.0), 1.0)

@@ -1,0 +1,166 @@
+"""A site's round: from the instruction to the correction, and from the training to the reply."""
+
+import math
+
+import numpy as np
+
+from .._core import codec
+from .._core.algorithm import (
+    Arrays,
+    in_blocks,
+    next_control,
+    norm,
+    sgd_move,
+    squared_norm,
+    starting_control,
+    widen,
+    zero_control,
+)
+from .._core.messages import Source, Train, Trained
+from .._core.storage import digest
+from .state import SiteState, Store, load_state, save_state
+from .trace import Trace
+from .training import Correction, Training
+
+
+class SiteRound:
+    def __init__(self, instruction: Train, store: Store, anchors: str, steps: int | None) -> None:
+        """`steps` is K, if it is known ahead."""
+        self._instruction, self._store = instruction, store
+        x, controls = instruction.model, instruction.controls
+        state = load_state(store) if controls else None
+        # c_i is the control that the server has counted, which the site may no longer hold.
+        self._source, control = _choose_control(instruction, state)
+        self._lag = _lag(state, x) if self._source == "own" and anchors != "off" else None
+        # Every local step adds c − c_i to its gradient.
+        mean = codec.decode(instruction.global_control, instruction.bits, x)
+        self.correction = Correction(
+            model=x,
+            global_control=mean,
+            control=control,
+            enabled=controls,
+            guard=instruction.guard,
+            keeps_anchors=controls and anchors != "off",
+            trace=start_trace(store, anchors, mean or x, steps, state) if controls else None,
+        )
+
+    def reply(self, training: Training) -> Trained:
+        """Store the site's new state, and say what the server needs to know of it."""
+        correction, bits = self.correction, self._instruction.bits
+        seed = f"{self._instruction.seed}/{self._store.site}"
+        # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
+        gradient = training.mean_gradient
+        old = starting_control(correction.control, correction.global_control, gradient)
+        step_sums, gap = _derivable(training, old, correction.global_control)
+        delta = {name: np.subtract(each, old[name], out=each) for name, each in gradient.items()}
+        # The site keeps what the server will compute from the delta as sent (L5).
+        sent = codec.encode(delta, bits, f"{seed}/delta")
+        control = next_control(old, codec.decode(sent, bits, correction.model))
+        kept = self._save(training, control, gap, codec.step_norm(delta, bits))
+        # y − x travels unless it follows from the controls.
+        moves = {
+            name: np.asarray(widen(y) - training.start[name])
+            for name, y in training.end.items()
+            if name not in step_sums
+        }
+        return self._message(
+            training, control, kept, sent, codec.encode(moves, bits, seed), step_sums
+        )
+
+    def _save(
+        self, training: Training, control: Arrays, gap: float | None, rounding: float
+    ) -> bool:
+        state = SiteState(
+            control=control,
+            round=self._instruction.round,
+            steps=training.steps,
+            displacement_gap=gap,
+            rounding=rounding,
+            _anchors=training.anchors,
+            _trace=self.correction.trace,
+        )
+        return not control or save_state(self._store, state)
+
+    def _message(
+        self,
+        training: Training,
+        control: Arrays,
+        kept: bool,
+        delta: Arrays,
+        moves: Arrays,
+        step_sums: dict[str, float],
+    ) -> Trained:
+        # A diverged site still replies, so that the server can say what went wrong.
+        gate = 1.0 if training.gate is not None and math.isnan(training.gate) else training.gate
+        reply = Trained(
+            ticket=self._instruction.ticket,
+            site=self._store.site,
+            source=self._source,
+            version=digest(control),
+            kept=kept,
+            delta=delta,
+            moves=moves,
+            step_sums=step_sums,
+            buffers=training.buffers,
+            ties=training.ties,
+            gate=gate,
+            lag=self._lag,
+        )
+        reply.checksum = reply.compute_checksum()
+        return reply
+
+
+def check_anchors(anchors: str, store: Store | None = None) -> None:
+    if anchors not in ("full", "summary", "off"):
+        raise ValueError(f'anchors must be "full", "summary" or "off", not {anchors!r}.')
+    if anchors == "full" and store and not store.folder:
+        raise ValueError('anchors="full" writes every step to disk. Give the site a state_dir.')
+
+
+def start_trace(
+    store: Store, anchors: str, trained: Arrays, steps: int | None, state: SiteState | None
+) -> Trace | None:
+    if anchors != "full" or not store.folder:
+        return None
+    size = 2 * sum(array.size * max(array.itemsize, 4) for array in trained.values())
+    expected = steps or (state.steps if state else 1)  # an unseen loop is like the last
+    return Trace.create(store.folder, expected, size)
+
+
+def _choose_control(instruction: Train, state: SiteState | None) -> tuple[Source, Arrays]:
+    if not instruction.version or not instruction.controls:
+        return "new", {}
+    if state and digest(state.control) == instruction.version:
+        return "own", state.control
+    return ("ledger", dict(instruction.control)) if instruction.control else ("lost", {})
+
+
+def _lag(state: SiteState | None, model: Arrays) -> float | None:
+    lag = state.lag(model) if state and state._anchors.start else math.nan
+    return lag if lag < 1e100 else None
+
+
+def _derivable(
+    training: Training, old: Arrays, mean: Arrays
+) -> tuple[dict[str, float], float | None]:
+    """Kη for each move that the server can derive, and the displacement formula's distance.
+
+    The identity is checked, not assumed: a schedule or a hand-made update breaks it.
+    """
+    step_sums, gaps = {}, []
+    for name, step_sum in training.step_sums.items():
+        start, end, new = training.start[name], training.end[name], training.mean_gradient[name]
+        c = mean[name] if name in mean else zero_control({name: new})[name]
+        errors = weights = gradients = 0.0
+        for x, y, after, before, global_control in in_blocks(start, end, new, old[name], c):
+            error = sgd_move(after - before, after, global_control, step_sum, training.gate)
+            x, move = widen(x), widen(y) - x
+            errors += squared_norm([np.subtract(error, move, out=error)])
+            weights += squared_norm([x, move])
+            gradients += squared_norm([after, before, global_control])
+        gaps.append(math.sqrt(errors) / step_sum)
+        rounding = float(np.finfo(new.dtype).eps) * math.sqrt(training.steps)
+        size = math.sqrt(weights) + step_sum * math.sqrt(gradients)
+        if math.sqrt(errors) <= 2 * rounding * size < math.inf:
+            step_sums[name] = step_sum
+    return step_sums, norm([np.array(gaps)]) if len(gaps) == len(old) else None

@@ -1,0 +1,131 @@
+"""A site's round under secure aggregation, where the server cannot repair it.
+
+The site cannot know whether its last part was counted. So it keeps u_i = w_i·c_i from before
+and after that round, each under the id of its sum, and the instruction names the one that counts.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from .._core import summand
+from .._core.algorithm import Arrays, NDArray, control_dtype, squared_norm
+from .._core.errors import ScaffoldError
+from .._core.messages import HEAVIEST, LIGHTEST, SecureTrain
+from .state import Store
+from .training import Correction, Training
+
+_SLOTS = "sum-a", "sum-b"
+_NOTHING: dict[str, Any] = {"weight": 0.0, "norm": 0.0, "trained": []}
+
+
+class SecureRound:
+    def __init__(self, instruction: SecureTrain, store: Store) -> None:
+        self._instruction, self._store = instruction, store
+        self._counted, self._facts, self._free_slot = _find(store, instruction.version)
+        if self._facts is _NOTHING and instruction.controls and not instruction.afresh:
+            raise ScaffoldError(summand.LOST_CONTROL)
+        x, weight = instruction.model, self._facts["weight"]
+        self.correction = Correction(
+            model=x,
+            global_control=instruction.global_control,
+            control={
+                name: np.asarray(self._counted[name] / weight).astype(control_dtype(x[name]))
+                for name in self._facts["trained"]
+            },
+            enabled=instruction.controls,
+            guard=instruction.guard,
+        )
+
+    def part(self, training: Training, metrics: dict[str, Any]) -> tuple[NDArray, str]:
+        """Store the new u_i. Return the site's vector, and the names of the metrics in it."""
+        instruction, x = self._instruction, self._instruction.model
+        examples = _examples(metrics, instruction.weight_key)
+        weight = 1.0 if instruction.uniform else examples
+        before, facts = ({}, _NOTHING) if instruction.afresh else (self._counted, self._facts)
+        ends, gradient = (
+            _untied(each, training) for each in (training.end, training.mean_gradient)
+        )
+        changed = ends | training.buffers
+
+        arrays, after = {}, {}
+        for key, shape in summand.shapes_of(x, instruction.controls).items():
+            kind, name = key.split("/", 1)
+            if kind == "move":
+                change = (
+                    changed[name].astype(float) - x[name] if name in changed else np.zeros(shape)
+                )
+                arrays[key] = weight * change
+            else:  # the site keeps what the sum will count, so that c stays exact (L5)
+                new = weight * gradient[name].astype(float) if name in gradient else np.zeros(shape)
+                arrays[key] = summand.rounded(new - before.get(name, 0), key, instruction.ranges)
+                after[name] = np.asarray(before.get(name, 0) + arrays[key])
+
+        norm = squared_norm(after.values()) / weight
+        figures = {
+            "weight": weight,
+            "examples": examples,
+            "weight change": weight - facts["weight"],
+            "norm change": norm - facts["norm"],
+            "drift": squared_norm(arrays[f"move/{name}"] for name in training.end) / weight,
+            "gate": weight * (training.gate or 0.0),
+            "guarded": weight * (training.gate is not None),
+        }
+        numbers = _summable(metrics, instruction.weight_key)
+        part = summand.Summand(
+            arrays=arrays,
+            figures=figures,
+            trained={name: float(name in ends) for name in x},
+            metrics=[examples * value for each in numbers.values() for value in each.flat],
+            peaks={key: float(np.abs(array).max(initial=0)) for key, array in arrays.items()},
+        )
+        vector = summand.encode(part, instruction.ranges)
+        if instruction.controls:
+            kept = {
+                "id": instruction.ticket,
+                "weight": weight,
+                "norm": norm,
+                "trained": [*gradient],
+            }
+            self._store.write(self._free_slot, {"control": after}, json.dumps(kept))
+        return vector, json.dumps([(name, each.shape) for name, each in numbers.items()])
+
+
+def _find(store: Store, version: str) -> tuple[Arrays, dict[str, Any], str]:
+    """The u_i under an id with its facts, and the slot that does not hold it."""
+    for slot, other in _SLOTS, _SLOTS[::-1]:
+        try:
+            stored = store.read(slot)
+        except ScaffoldError:  # damaged, which is as good as lost
+            continue
+        if stored and (facts := json.loads(stored[1]))["id"] == version:
+            return stored[0]["control"], facts, other
+    return {}, _NOTHING, _SLOTS[0]
+
+
+def _untied(arrays: Arrays, training: Training) -> Arrays:
+    """Tied arrays get equal values, and so stay equal."""
+    return arrays | {
+        name: arrays[first] for name, first in training.ties.items() if first in arrays
+    }
+
+
+def _examples(metrics: dict[str, Any], key: str) -> float:
+    if not (isinstance(metrics.get(key), int | float) and LIGHTEST <= metrics[key] <= HEAVIEST):
+        raise ScaffoldError(
+            f"The handler's metrics must hold {key!r}, from {LIGHTEST:g} to {HEAVIEST:g}."
+        )
+    return float(metrics[key])
+
+
+def _summable(metrics: dict[str, Any], weight_key: str) -> Arrays:
+    numbers = {
+        name: np.array(metrics[name], float) for name in sorted(metrics) if name != weight_key
+    }
+    if sum(each.size for each in numbers.values()) > summand.MOST_METRICS:
+        raise ScaffoldError(
+            f"A secure sum has room for {summand.MOST_METRICS} numbers of metrics. Report fewer."
+        )
+    # The server warns of a metric that some site has left out.
+    return {name: each for name, each in numbers.items() if (np.abs(each) < 1e15).all()}

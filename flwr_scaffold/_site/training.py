@@ -1,0 +1,56 @@
+"""What the local steps are given, and what they give back. Arrays only."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._core.algorithm import Arrays, NDArray
+from .._core.messages import Guard
+from .state import AnchorSummary
+from .trace import Trace
+
+
+@dataclass(kw_only=True)
+class Correction:
+    model: Arrays  # x
+    global_control: Arrays  # c
+    control: Arrays  # the site's own c_i, in the order in which it trained them
+    enabled: bool  # false with controls=False
+    guard: Guard
+    keeps_anchors: bool = False
+    trace: Trace | None = None
+
+    def control_of(self, name: str) -> NDArray | None:
+        """Where the site has no control of its own it takes c, so that nothing is corrected."""
+        return self.control.get(name, self.global_control.get(name))
+
+    def of(self, name: str) -> NDArray | None:
+        """c − c_i, unless that is sure to be zero."""
+        if name not in self.control:
+            return None
+        return np.asarray(self.global_control.get(name, 0) - self.control[name])
+
+    @contextmanager
+    def discarding_on_error(self) -> Iterator[None]:
+        """The anchors of a round that failed are of no use."""
+        try:
+            yield
+        except BaseException:
+            if self.trace:
+                self.trace.discard()
+            raise
+
+
+@dataclass(kw_only=True)
+class Training:
+    steps: int  # K
+    mean_gradient: Arrays  # (1/K) Σ γ_k, which is the new control (L1)
+    start: Arrays  # x, for the arrays that were trained
+    end: Arrays  # y
+    buffers: Arrays = field(default_factory=dict)  # the other arrays that changed
+    ties: dict[str, str] = field(default_factory=dict)
+    step_sums: dict[str, float] = field(default_factory=dict)  # Kη, under plain SGD
+    gate: float | None = None  # the guard's mean t
+    anchors: AnchorSummary = field(default_factory=AnchorSummary)

@@ -1,0 +1,146 @@
+"""One instruction carried out on a given model and optimiser, around someone else's loop."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .._core.algorithm import widen
+from .._core.errors import ScaffoldError, logger
+from .._core.messages import Enrol, Reply, Train
+from .._core.storage import fingerprint
+from .._site import enrolment
+from .._site.round import SiteRound
+from .._site.state import Store
+from .binding import Binding
+from .corrector import Corrector
+from .holder import Holder, hold
+from .hooks import innermost, intercept, is_private
+from .tensors import to_array, to_arrays
+
+
+class Session:
+    def __init__(
+        self,
+        instruction: Enrol | Train,
+        store: Store,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        anchors: str,
+        steps: int | None = None,
+    ) -> None:
+        """Load the global model. `steps` is K, if it is known ahead."""
+        self.enrolling = isinstance(instruction, Enrol)
+        self._reply: Reply | None = None  # once the loop has ended
+        self._instruction, self._store, self._anchors = instruction, store, anchors
+        self._model, self._optimizer, self._steps = model, innermost(optimizer), steps
+        # Under Opacus a first gradient could share its noise with round 1, and cancel it.
+        self._init = None
+        if isinstance(instruction, Enrol):
+            enrolment.check_mode(server=instruction.secure, site=False)
+            self._init = None if is_private(optimizer) else instruction.init
+            self._binding = Binding(
+                model, self._optimizer, instruction.model, rename=instruction.names_open
+            )
+        else:
+            absent = [name for name in instruction.fingerprints if name not in instruction.model]
+            self._binding = Binding(model, self._optimizer, instruction.model, absent=absent)
+        self._whole_model = self.enrolling and self._frozen_differs()
+        self._binding.load()
+        self._fingerprints = self._binding.fingerprints()
+
+    @property
+    def gives_control(self) -> bool:
+        return self._init is not None
+
+    @property
+    def needs_loop(self) -> bool:
+        return not self.enrolling or self._init == "gradient"
+
+    @contextmanager
+    def steps(self) -> Iterator[Holder | None]:
+        """Correct the optimiser's steps within the block or, on enrolment, hold them."""
+        if isinstance(self._instruction, Enrol):
+            yield from self._enrol(self._instruction)
+        else:
+            yield from self._train(self._instruction)
+
+    def finished(self) -> Reply:
+        if not self._reply:
+            raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
+        return self._reply
+
+    def _enrol(self, instruction: Enrol) -> Iterator[Holder]:
+        binding = self._binding
+        with hold(self._model, self._optimizer, binding.trained) as holder:
+            yield holder
+            self._check_frozen_unchanged()
+        reply = enrolment.without_control(
+            instruction, self._store, binding.layout, whole_model=self._whole_model
+        )
+        if self._init:
+            reply = enrolment.with_control(
+                reply,
+                instruction,
+                self._store,
+                start=binding.layout.select(binding.arrays, "trained"),
+                gradient=holder.result() if self._init == "gradient" else {},
+                steps=self._steps or round(float(holder.count)) or 1,
+                anchors=self._anchors,
+            )
+        self._reply = reply
+
+    def _train(self, instruction: Train) -> Iterator[None]:
+        self._check_frozen(instruction)
+        binding = self._binding
+        site_round = SiteRound(instruction, self._store, self._anchors, self._steps)
+        names = {parameter: name for name, parameter in binding.trained.items()}
+        corrector = Corrector(site_round.correction, names.get)
+        with site_round.correction.discarding_on_error():
+            with intercept(self._optimizer, corrector.step):
+                yield
+            self._check_frozen_unchanged()
+            training = corrector.result({each: each.name for each in corrector.tracked})
+        stepped = {each.name: each.parameter for each in corrector.tracked}
+        training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
+        training.end = to_arrays(stepped, stepped.values())
+        training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
+        self._reply = site_round.reply(training)
+
+    def _frozen_differs(self) -> bool:
+        for name, tensor in self._binding.frozen.items():
+            if fingerprint(to_array(tensor)) != fingerprint(self._binding.arrays[name]):
+                logger.warning(
+                    "Site %r starts with other values for the frozen %r than the server, which "
+                    "will send the frozen parameters each round. To save that, load them here.",
+                    self._store.site,
+                    name,
+                )
+                return True
+        return False
+
+    def _check_frozen(self, instruction: Train) -> None:
+        trained, frozen = self._binding.trained.keys(), self._binding.frozen.keys()
+        swapped = (
+            trained & instruction.fingerprints.keys() | frozen & instruction.global_control.keys()
+        )
+        for name in sorted(swapped):
+            raise ScaffoldError(
+                f"{name!r} is trained at this site and frozen in the federation, or the reverse. "
+                "Freeze the same parameters at every site and in every round."
+            )
+        for name, expected in instruction.fingerprints.items():
+            if name not in instruction.model and self._fingerprints.get(name) != expected:
+                raise ScaffoldError(
+                    f"The frozen {name!r} no longer has the server's values at this site. "
+                    "Load the same frozen weights for every message."
+                )
+
+    def _check_frozen_unchanged(self) -> None:
+        for name, now in self._binding.fingerprints().items():
+            if now != self._fingerprints[name]:
+                raise ScaffoldError(
+                    f"{name!r} changed, and the change would be lost. Train all parameters with "
+                    "this one optimiser, and give the server every buffer that changes."
+                )
