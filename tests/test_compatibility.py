@@ -1,0 +1,40 @@
+"""What `_flower.compatibility` takes for granted. CI runs this on each supported Flower."""
+
+import numpy as np
+import pytest
+
+from flwr_scaffold._flower.compatibility import cause_of
+
+from .federation import train
+from .problems import Quadratic
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<class 'flwr_scaffold._core.errors.ScaffoldError'>:<'It is so. Do that.'>",
+        "<class 'ray.RayTaskError'>:<'Traceback\nScaffoldError: It is so. Do that.\n\nThe above'>",
+    ],
+)
+def test_our_error_is_found_in_either_engines_text(text):
+    assert cause_of(text) == "It is so. Do that."
+
+
+def test_the_mod_reads_and_writes_both_apis_records(api):
+    problem = Quadratic()
+    assert train(api, problem.in_numpy(api), problem.initial(), 2).total("accepted") == 8
+
+
+def test_secagg_passes_whole_numbers_and_survives_an_early_drop_out():
+    problem, secure = Quadratic(), {"secure_aggregation": True}
+    federation = problem.in_numpy("message", **secure)
+
+    def respond(site, message, context):
+        if site == 3 and "secaggplus_configs" in message.content:
+            return None
+        return federation.handle(message, context)
+
+    federation.respond = respond
+    run = train("message", federation, problem.initial(), 1, **secure)
+    ends = [a * (1 - (1 - 0.02 * h) ** 10) for h, a in [(1, -3), (2, 1), (4, 2)]]
+    assert run.final["x"] == pytest.approx(np.mean(ends), abs=1e-10)
