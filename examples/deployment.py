@@ -60,6 +60,11 @@ class Deployment(Flower):
         }
         self._nodes[name] = self._daemon(name, ["flower-supernode"], flags)
 
+    def stop_supernode(self, name: str) -> None:
+        """As an operator would: the node tells the SuperLink that it is going."""
+        self._nodes[name].terminate()
+        self._nodes[name].wait(60)
+
     def kill_supernode(self, name: str) -> None:
         node = psutil.Process(self._nodes[name].pid)
         kill([node, *node.children(recursive=True)])

@@ -15,25 +15,34 @@ APP = Path(__file__).parent
 PROGRESS = show(r"\[ROUND|Resuming")
 
 
+def node_config(hospital: str, deployment: Deployment, config: dict) -> dict:
+    return {
+        "site-id": hospital,
+        "data-file": str(records.file_of(hospital, config["data"])),
+        "state-dir": str(deployment.home / hospital),
+        "secure": config["secure"],
+    }
+
+
+def start(deployment: Deployment, config: dict) -> dict:
+    """Start the SuperLink and the four SuperNodes. Return the run config for them."""
+    print("Starting the SuperLink and four SuperNodes...", flush=True)
+    deployment.start_superlink()
+    for hospital in records.HOSPITALS:
+        deployment.start_supernode(hospital, node_config(hospital, deployment, config))
+    return {**config, "data": "", "authenticated": True}
+
+
 def deploy(config: dict) -> None:
     with Deployment() as deployment:
-        print("Starting the SuperLink and four SuperNodes...", flush=True)
-        deployment.start_superlink()
-        for hospital in records.HOSPITALS:
-            node_config = {
-                "site-id": hospital,
-                "data-file": str(records.file_of(hospital, config["data"])),
-                "state-dir": str(deployment.home / hospital),
-            }
-            deployment.start_supernode(hospital, node_config)
-        deployment.run(APP, {**config, "data": "", "authenticated": True}, on_line=PROGRESS)
+        deployment.run(APP, start(deployment, config), on_line=PROGRESS)
 
 
 def pooled_fit(folder: str) -> np.ndarray:
     """The yardstick, which a real study could not compute."""
     tables = [records.read(records.file_of(hospital, folder)) for hospital in records.HOSPITALS]
     features, labels = map(np.concatenate, zip(*tables, strict=True))
-    strength = 1 / (0.01 * len(labels))
+    strength = 1 / (records.DECAY * len(labels))
     model = LogisticRegression(C=strength, fit_intercept=False, solver="newton-cholesky", tol=1e-12)
     return model.fit(np.c_[features, np.ones(len(labels))], labels).coef_[0]
 

@@ -4,7 +4,6 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
 from safetensors.torch import save_file
 
 from flwr_scaffold.serverapp import Scaffold
@@ -28,20 +27,20 @@ def main(grid: Grid, context: Context):
         print(f"round {number}: accuracy {score:.1%} at {time.monotonic() - started:.2f} s")
         return MetricRecord({"accuracy": score})
 
-    sampling = {
-        "fraction_train": config["sites-per-round"] / config["sites"],
-        "min_train_nodes": config["sites-per-round"],
-        "min_available_nodes": config["sites"],
-        "fraction_evaluate": 0.0,
-    }
-    if config["strategy"] == "scaffold":
-        options = {"guard": config["guard"], "seed": config["seed"], "state_dir": folder or None}
-        strategy = Scaffold(**options, **sampling)
-    elif config["strategy"] == "fedavg":
-        strategy = FedAvg(**sampling)
-    else:
+    if config["strategy"] not in ("scaffold", "fedavg"):
         raise ValueError(f'strategy must be "scaffold" or "fedavg", not {config["strategy"]!r}.')
-
+    strategy = Scaffold(
+        controls=config["strategy"] == "scaffold",
+        guard=config["guard"],
+        server_momentum=config["server-momentum"],
+        average=config["average"],
+        seed=config["seed"],
+        state_dir=folder or None,
+        fraction_train=config["sites-per-round"] / config["sites"],
+        min_train_nodes=config["sites-per-round"],
+        min_available_nodes=config["sites"],
+        fraction_evaluate=0.0,
+    )
     initial = ArrayRecord(model.state_dict())
     result = strategy.start(grid, initial, config["rounds"], evaluate_fn=evaluate)
     if folder:

@@ -1,32 +1,17 @@
-from pathlib import Path
+"""A hospital. It decides whether to aggregate securely in its own node config."""
 
-import torch
-from flwr.app import Context
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from torch.nn.functional import binary_cross_entropy_with_logits
 
-from flwr_scaffold import ScaffoldClient
-
-from . import records
+app = ClientApp()
 
 
-def client_fn(context: Context):
-    node = context.node_config
-    if "data-file" in node:  # a real SuperNode knows its own file, and no other
-        path = Path(node["data-file"])
+@app.train()
+def train(msg: Message, context: Context) -> Message:
+    # Simulated nodes have no config of their own. Each message starts a process, so only the
+    # half that is used is imported: the secure one needs no torch.
+    if context.node_config.get("secure", context.run_config["secure"]):
+        from .secure import app as site
     else:
-        path = records.file_of(records.HOSPITALS[node["partition-id"]], context.run_config["data"])
-    features, labels = map(torch.tensor, records.read(path))
-    model = torch.nn.Linear(records.FEATURES, 1, dtype=torch.float64)
-    return ScaffoldClient(
-        context,
-        model,
-        [(features, labels[:, None])],  # one batch of everything
-        binary_cross_entropy_with_logits,
-        torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.01),
-        steps=50,
-        state_dir=node.get("state-dir"),
-    ).to_client()
-
-
-app = ClientApp(client_fn)
+        from .plain import app as site
+    return site(msg, context)

@@ -1,4 +1,4 @@
-"""Reading one hospital's file of the UCI Heart Disease data."""
+"""What the hospitals have agreed on, and reading one's file of the UCI Heart Disease data."""
 
 import csv
 import math
@@ -6,10 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from flwr.app import Context
 
 HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
 COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
 FEATURES = 10  # most hospitals did not record the next three
+STEPS, RATE, DECAY = 50, 0.1, 0.01
 
 # Every hospital must scale its columns alike. These are the pooled means and deviations, rounded.
 CENTRE = np.array([53.1, 0.76, 3.23, 132.75, 220.14, 0.15, 0.64, 138.74, 0.4, 0.89])
@@ -20,14 +22,27 @@ def file_of(hospital: str, folder: str) -> Path:
     return Path(folder) / f"processed.{hospital}.data"
 
 
+def own_file(context: Context) -> Path:
+    node = context.node_config
+    if "data-file" in node:  # a real SuperNode knows its own file, and no other
+        return Path(node["data-file"])
+    return file_of(HOSPITALS[node["partition-id"]], context.run_config["data"])
+
+
 def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The scaled features, and whether there is disease, for each complete record."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
-    delimiter, records = max(";\t,", key=text.count), []
-    for number, row in enumerate(csv.reader(text.splitlines(), delimiter=delimiter), 1):
+    lines, records = text.splitlines(), []
+    try:
+        delimiter = csv.Sniffer().sniff(next(filter(str.strip, lines), ","), ",;\t").delimiter
+    except csv.Error as error:
+        raise ValueError(
+            f"{path} does not start with a record or the header. Remove what is above."
+        ) from error
+    for number, row in enumerate(csv.reader(lines, delimiter=delimiter), 1):
         cells = [cell.strip() for cell in row]
         if not any(cells[len(COLUMNS) :]):  # separators that a spreadsheet left at the end
             del cells[len(COLUMNS) :]

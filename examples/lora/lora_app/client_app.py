@@ -4,12 +4,12 @@ import torch
 from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from flwr_scaffold.clientapp import correct_drift
+from flwr_scaffold.clientapp import ScaffoldMod
 
 from . import texts
-from .task import load, load_adapters, loss_on
+from .task import adapters, load, load_adapters, loss_on
 
-app = ClientApp()
+app = ClientApp(mods=[ScaffoldMod()])
 
 
 def own_lines(context):
@@ -21,13 +21,13 @@ def train(msg: Message, context: Context):
     config, (lines, _) = context.run_config, own_lines(context)
     model, tokenizer = load(config["model"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=config["learning-rate"])
-    model.train()
-    with correct_drift(msg, context, model, optimizer) as local:
-        for _ in range(config["steps"]):
-            optimizer.zero_grad()
-            loss_on(model, tokenizer, random.choices(lines, k=4)).backward()
-            optimizer.step()
-    return local.reply(num_examples=len(lines))
+    load_adapters(model.train(), msg.content["arrays"])
+    for _ in range(config["steps"]):
+        optimizer.zero_grad()
+        loss_on(model, tokenizer, random.choices(lines, k=4)).backward()
+        optimizer.step()
+    metrics = MetricRecord({"num-examples": len(lines)})
+    return Message(RecordDict({"arrays": adapters(model), "metrics": metrics}), reply_to=msg)
 
 
 @app.evaluate()

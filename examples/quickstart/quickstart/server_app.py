@@ -4,7 +4,6 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerAppComponents, ServerConfig
-from flwr.server.strategy import FedAvg
 from flwr.serverapp import ServerApp
 from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy
@@ -31,18 +30,16 @@ def server_fn(context: Context):
             (folder / f"{config['strategy']}.json").write_text(json.dumps(accuracies))
         return cross_entropy(outputs, labels).item(), {"accuracy": accuracies[-1]}
 
-    arguments = {
-        "initial_parameters": ndarrays_to_parameters(get_weights(model)),
-        "fraction_fit": config["sites-per-round"] / config["sites"],
-        "fraction_evaluate": 0.0,
-        "evaluate_fn": evaluate,
-    }
-    if config["strategy"] == "scaffold":
-        strategy = ScaffoldStrategy(seed=config["seed"], **arguments)
-    elif config["strategy"] == "fedavg":
-        strategy = FedAvg(**arguments)
-    else:
+    if config["strategy"] not in ("scaffold", "fedavg"):
         raise ValueError(f'strategy must be "scaffold" or "fedavg", not {config["strategy"]!r}.')
+    strategy = ScaffoldStrategy(
+        initial_parameters=ndarrays_to_parameters(get_weights(model)),
+        controls=config["strategy"] == "scaffold",  # without them it is FedAvg, on the same cohorts
+        fraction_fit=config["sites-per-round"] / config["sites"],
+        fraction_evaluate=0.0,
+        evaluate_fn=evaluate,
+        seed=config["seed"],
+    )
     return ServerAppComponents(strategy=strategy, config=ServerConfig(config["rounds"]))
 
 
