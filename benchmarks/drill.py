@@ -1,5 +1,6 @@
-"""Kill a SuperNode, then the ServerApp, in a real deployment. Then carry a 250 MB control."""
+"""In a real deployment: kills, a slow site beside one that shuts down, and a 250 MB control."""
 
+import argparse
 import json
 import logging
 import sys
@@ -7,41 +8,53 @@ import tempfile
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
+from flwr.app import Context, Message
 from safetensors.numpy import load_file
 
 from examples.deployment import Deployment
 from examples.launch import RunFailedError
-from tests.federation import APIS, Federation, after, train
+from flwr_scaffold.testing import InProcessGrid
 
-from .app.bowl import client_app
+from .app.bowl import client_app, server_app
 
 APP = Path(__file__).parent / "app"
 DEFAULTS = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
-SITES = ["north", "south"]
+SITES, APIS = ["north", "south"], ["numpy-client", "message"]
 
 
-def saved(folder):
-    """The model and the history's lines."""
-    lines = (folder / "history.jsonl").read_text().splitlines()
-    return load_file(folder / "checkpoint.safetensors")["model/x"], list(map(json.loads, lines))
+def history(folder: Path) -> list[dict]:
+    path = folder / "history.jsonl"
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
 
 
-def undisturbed(config, sits_out=None):
-    """The same app in this process, where "south" may simply not be selected in one round."""
-    with tempfile.TemporaryDirectory() as folder:
-        config = {**DEFAULTS, **config, "stall": "", "site-dir": folder}
-        federation = Federation(client_app.app, SITES, config)
-        south, events = federation.context("south"), {}
-        if sits_out:
-            events[sits_out - 1] = lambda _: federation.disconnect("south")
-            events[sits_out] = lambda _: federation.contexts.update({south.node_id: south})
-        initial = {"x": np.zeros(config["size"], np.float32)}
-        return train(config["api"], federation, initial, config["rounds"], after(events)).final["x"]
+def model_in(folder: Path) -> np.ndarray:
+    return load_file(folder / "checkpoint.safetensors")["model/x"]
+
+
+def undisturbed(config: dict, sits_out: int | None = None) -> np.ndarray:
+    """The same app in this process, where one reply of "south" may simply not count."""
+
+    class Grid(InProcessGrid):
+        def deliver(self, site: str, message: Message, context: Context) -> Message | None:
+            if (site, message.metadata.group_id) == ("south", str(sits_out)):
+                self.lose_reply(site)
+            return super().deliver(site, message, context)
+
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
+        config = {
+            **DEFAULTS,
+            **config,
+            "stall": "",
+            "site-dir": folder,
+            "state-dir": f"{folder}/run",
+        }
+        Grid(client_app.app, SITES, config).serve(server_app.app)
+        return model_in(Path(config["state-dir"]))
 
 
 def until(condition, running):
@@ -57,12 +70,12 @@ def kills(deployment, api, pool):
     config = {"api": api, "rounds": 5, "state-dir": str(folder), "stall": str(stall)}
     config["site-dir"] = str(deployment.home / "sites")
     stall.mkdir(exist_ok=True)
-    (stall / "south-2").touch(), (stall / "north-4").touch()
+    (stall / "south-2").write_text("20"), (stall / "north-4").write_text("20")
 
     running = pool.submit(deployment.run, APP, config)
     until(lambda: not (stall / "south-2").exists(), running)
     deployment.kill_supernode("south")
-    until(lambda: len(saved(folder)[1]) == 2, running)  # Flower takes a minute to miss the node
+    until(lambda: len(history(folder)) == 2, running)  # Flower takes a minute to miss the node
     deployment.start_supernode("south", {"site-id": "south"})
     until(lambda: not (stall / "north-4").exists(), running)
     for process in deployment.processes():
@@ -72,19 +85,35 @@ def kills(deployment, api, pool):
     assert isinstance(running.exception(600), RunFailedError), "the ServerApp was not killed"
     assert "Resuming after round 3" in deployment.run(APP, config)
 
-    model, lines = saved(folder)
+    model, lines = model_in(folder), history(folder)
     for outcome in "missed", "repaired":
         by_round = {line["round"]: line[outcome] for line in lines if line[outcome]}
         print(f"{api}, {outcome} by round: {by_round}")
     return report(api, model, undisturbed(config, sits_out=2))
 
 
-def large(deployment, api):
+def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """The first site in the order of the sum is slow. The second answers and shuts down."""
+    folder, stall = deployment.home / f"departure-{api}", deployment.home / "stall"
+    config = {"api": api, "rounds": 2, "state-dir": str(folder), "stall": str(stall)}
+    stall.mkdir(exist_ok=True)
+    (stall / "north-2").write_text("50")
+    running = pool.submit(deployment.run, APP, config)
+    until(lambda: not (stall / "north-2").exists(), running)
+    time.sleep(25)
+    deployment.stop_supernode("south")
+    running.result()
+    deployment.start_supernode("south", {"site-id": "south"})
+    print(f"{api}, departure: round 2 accepted {history(folder)[-1]['accepted']}")
+    return report(f"{api}, departure", model_in(folder), undisturbed(config))
+
+
+def large(deployment, api, pool):
     folder = deployment.home / f"large-{api}"
     config = {"api": api, "rounds": 3, "size": 62_500_000, "state-dir": str(folder)}
     config["site-dir"] = str(deployment.home / "sites")
     deployment.run(APP, config)
-    model, lines = saved(folder)
+    model, lines = model_in(folder), history(folder)
     whole = all(line["accepted"] == SITES and not line["repaired"] for line in lines)
     print(f"{api}, 250 MB: every reply accepted and no control lost: {whole}")
     # Coordinates do not interact, so a short model is the reference for the first of a long one.
@@ -97,14 +126,18 @@ def report(name, model, expected):
     return difference == 0
 
 
-def main():
+def main() -> None:
+    parts = {each.__name__: each for each in (kills, departure, large)}
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments.add_argument("--apis", nargs="+", choices=APIS, default=APIS)
+    given = arguments.parse_args()
     logging.disable(logging.WARNING)
     with ThreadPoolExecutor() as pool, Deployment() as deployment:
         deployment.start_superlink()
         for site in SITES:
             deployment.start_supernode(site, {"site-id": site})
-        passed = [kills(deployment, api, pool) for api in APIS]
-        passed += [large(deployment, api) for api in APIS]
+        passed = [parts[name](deployment, api, pool) for name in given.parts for api in given.apis]
     sys.exit(not all(passed))
 
 

@@ -1,53 +1,23 @@
 """The paper's Figure 3: two sites, f_1 = x² + Gx and f_2 = −Gx, whose mean is x²/2."""
 
-import logging
 import sys
-from dataclasses import dataclass
 
-import torch
 from matplotlib.figure import Figure
-from torch.utils.data import DataLoader, TensorDataset
 
-from tests.fedavg import fedavg
-from tests.federation import train
-from tests.problems import Point, Problem
+from .sites import quadratics, quiet
 
 ROUNDS = 120
 
 
-@dataclass(kw_only=True)
-class Pair(Problem):
-    gap: float
-    sites: int = 2
-    rate: float = 0.1
-
-    def model(self):
-        return Point(value=1.0)
-
-    def loader(self, site):
-        coefficients = torch.tensor([[1, self.gap], [0, -self.gap]], dtype=torch.float64)
-        return DataLoader(TensorDataset(*coefficients[site, :, None]))
-
-    @staticmethod
-    def loss(outputs, slope):
-        curvature, x = outputs
-        return (curvature * x**2 + slope * x).sum()
+def losses(method: str, gap: float, steps: int) -> list[float]:
+    task, points = quadratics([2, 0], [gap, -gap], start=1.0, steps=steps, lr=0.1), []
+    options = {"init": "zeros"} if method == "SCAFFOLD" else {"controls": False}
+    task.run(ROUNDS, lambda _, arrays: points.append(arrays["x"].numpy().item()), **options)
+    return [x**2 / 2 for x in points]
 
 
-def losses(method, gap, steps):
-    problem, points = Pair(gap=gap, steps=steps), []
-    if method == "SCAFFOLD":
-        run = train(
-            "message", problem.federation("message"), problem.initial(), ROUNDS, init="zeros"
-        )
-        points = [model["x"] for model in run.models.values()]
-    else:
-        fedavg(problem, ROUNDS, evaluate_fn=lambda _, arrays: points.append(arrays["x"].numpy()))
-    return [x.item() ** 2 / 2 for x in points]
-
-
-def main(output="figure3.png"):
-    logging.disable(logging.WARNING)
+def main(output: str = "figure3.png") -> None:
+    quiet()
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     curves = {("SGD", 1): "k:", ("FedAvg", 2): "C1--", ("FedAvg", 10): "C1-"}
     curves |= {("SCAFFOLD", 2): "C0--", ("SCAFFOLD", 10): "C0-"}

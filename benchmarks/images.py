@@ -1,117 +1,59 @@
-"""Image classification over the in-process Grid, under our strategy or Flower's FedAvg."""
+"""Image classification as a task, and its test accuracy."""
 
 import argparse
-import contextlib
-import logging
-import random
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat
 from typing import Any
 
+import numpy as np
 import torch
+from flwr.app import ArrayRecord
 
-from tests.fedavg import fedavg
-from tests.federation import train
-from tests.problems import Problem
+from .sites import Task, quiet
 
 DEBIAN = "/usr/share/datasets/fashion-mnist"
+Data = tuple[torch.Tensor, torch.Tensor]
 
 
-def parser(description):
-    logging.getLogger("flwr").setLevel(logging.ERROR)
-    torch.set_num_threads(1)
+def parser(description: str | None) -> argparse.ArgumentParser:
+    quiet()
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--data", default=DEBIAN, help="a folder of IDX files")
-    arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     return arguments
 
 
-@dataclass
-class Batches:
-    """A DataLoader would cost more than the step of a small model."""
+def classification(
+    network: Callable[[], torch.nn.Module],
+    training: Data,
+    shares: list[np.ndarray],
+    optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer],
+    *,
+    steps: int,
+    batch_size: int,
+    replacement: bool,
+    seed: int,
+) -> Task:
+    torch.manual_seed(seed)
+    model, (images, labels) = network(), training
 
-    images: torch.Tensor
-    labels: torch.Tensor
-    dataset: torch.Tensor  # the site's rows
-    size: int
-    replacement: bool
+    def epoch(rows: torch.Tensor) -> Iterable[torch.Tensor]:
+        """A DataLoader would cost more than the step of a small model."""
+        if replacement:
+            return rows[torch.randint(len(rows), (steps, batch_size))]
+        return rows[torch.randperm(len(rows))].split(batch_size)
 
-    def __iter__(self):
-        count = len(self.dataset)
-        order = torch.randint(count, (count,)) if self.replacement else torch.randperm(count)
-        batches = self.dataset[order].split(self.size)
-        whole = (rows for rows in batches if len(rows) == self.size or not self.replacement)
-        return ((self.images[rows], self.labels[rows]) for rows in whole)
+    def losses(site: int) -> Iterator[torch.Tensor]:
+        batches = chain.from_iterable(map(epoch, repeat(torch.as_tensor(shares[site]))))
+        for rows in islice(batches, steps):
+            yield torch.nn.functional.cross_entropy(model(images[rows]), labels[rows])
 
-
-@dataclass(kw_only=True)
-class Images(Problem):
-    network: Any
-    training: tuple
-    test: tuple
-    shares: list
-    batch_size: int
-    replacement: bool = False
-    adam: bool = False
-    run_seed: int = 0
-
-    loss = staticmethod(torch.nn.functional.cross_entropy)
-
-    def __post_init__(self):
-        torch.manual_seed(self.run_seed)
-        self.sites, self._model = len(self.shares), self.network()
-        self._initial = super().initial()
-
-    def initial(self):
-        return self._initial
-
-    def model(self):
-        return self._model  # every message loads its own weights into it
-
-    def optimizer(self, model):
-        if self.adam:
-            return torch.optim.Adam(model.parameters(), self.rate)
-        return super().optimizer(model)
-
-    def loader(self, site):
-        rows = torch.as_tensor(self.shares[site])
-        return Batches(*self.training, rows, self.batch_size, self.replacement)
-
-    def seed(self, site, number):
-        super().seed(f"{self.run_seed}/{site}", number)
-
-    def accuracy(self, arrays):
-        self._model.load_state_dict({name: torch.tensor(each) for name, each in arrays.items()})
-        with torch.no_grad():
-            batches = zip(*(each.split(500) for each in self.test), strict=True)
-            hits = sum((self._model(x).argmax(1) == y).sum().item() for x, y in batches)
-        return hits / len(self.test[1])
-
-    def curve(self, rounds, fraction, scaffold=None, every=1, stop=lambda curve: False):
-        """Test accuracy after every few rounds. `scaffold` holds its arguments; None is FedAvg."""
-        curve = []
-
-        def check(number, arrays):
-            if number and number % every == 0:
-                curve.append(self.accuracy(arrays))
-                if stop(curve):
-                    raise EnoughError
-
-        def after_fedavg(number, record):
-            check(number, {name: array.numpy() for name, array in record.items()})
-
-        def after_scaffold(run, number):
-            check(number, run.models.pop(number))
-
-        with contextlib.suppress(EnoughError):
-            if scaffold is None:
-                random.seed(self.run_seed)
-                fedavg(self, rounds, fraction, after_fedavg)
-            else:
-                options = {"fraction": fraction, "seed": self.run_seed, **scaffold}
-                federation = self.federation("message", anchors="off")
-                train("message", federation, self.initial(), rounds, after_scaffold, **options)
-        return curve
+    sizes = list(map(len, shares))
+    return Task(model=model, sizes=sizes, losses=losses, optimizer=optimizer, seed=seed)
 
 
-class EnoughError(Exception):
-    """Ends a run early."""
+@torch.no_grad()
+def accuracy(model: Any, arrays: ArrayRecord | None, test: Data) -> float:
+    if arrays:
+        model.load_state_dict(arrays.to_torch_state_dict())
+    guesses = torch.cat([model.eval()(batch).argmax(1) for batch in test[0].split(500)])
+    return float((guesses == test[1]).double().mean())

@@ -1,80 +1,136 @@
-"""Neural networks under label skew: FedAvg, plain SCAFFOLD and SCAFFOLD with the guard."""
+"""Neural networks under label skew. Each run adds a line to a file that `curves` summarises."""
 
-import statistics
+import json
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise, product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from flwr.app import ArrayRecord
 from torch import nn
 
 from examples.fashion.fashion import data
 
-from .images import Images, parser
+from .images import accuracy, classification, parser
+from .sites import traffic
 
-METHODS = {"fedavg": None, "scaffold": {"init": "zeros"}, "guard": {"init": "zeros", "guard": True}}
+RECIPE = {"server_momentum": 0.7, "average": True}
+METHODS: dict[str, dict[str, Any]] = {
+    "fedavg": {"controls": False},
+    "fedavg-recipe": {"controls": False, **RECIPE},
+    "default": {},
+    "recipe": RECIPE,
+    "recipe-4-bits": {**RECIPE, "bits": 4},
+    "unguarded": {"guard": False},
+}
+CHECKS = 18
+RESULTS = Path("results/neural.jsonl")
 
 
-def small():
+def dense(*sizes: int) -> list[nn.Module]:
+    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return layers[:-1]
+
+
+def small() -> nn.Module:
     return nn.Sequential(nn.Conv2d(1, 8, 3, 2), nn.ReLU(), nn.Flatten(), *dense(288, 64, 32, 10))
 
 
-def lenet():
-    convolutions = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)]
-    convolutions += [nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
-    return nn.Sequential(*convolutions, nn.Flatten(), *dense(256, 120, 84, 10))
+def normalised() -> nn.Module:
+    layers = list(small().children())
+    return nn.Sequential(
+        layers[0], nn.BatchNorm2d(8), *layers[1:4], nn.BatchNorm1d(64), *layers[4:]
+    )
 
 
-def dense(*sizes):
-    layers = [[nn.Linear(*sizes[i : i + 2]), nn.ReLU()] for i in range(len(sizes) - 1)]
-    return [layer for pair in layers for layer in pair][:-1]
+def lenet() -> nn.Module:
+    first, second = (
+        [nn.Conv2d(*sizes, 5), nn.ReLU(), nn.MaxPool2d(2)] for sizes in ((1, 6), (6, 16))
+    )
+    return nn.Sequential(*first, *second, nn.Flatten(), *dense(256, 120, 84, 10))
 
 
-def neighbours(labels):
+@dataclass(frozen=True)
+class Case:
+    network: Any
+    sites: int  # ten of them train in each round
+    steps: int
+    rounds: int
+    optimizer: Any = torch.optim.SGD
+
+
+CASES = {
+    "device": Case(small, sites=100, steps=20, rounds=216),
+    "silo": Case(small, sites=10, steps=100, rounds=36),
+    "adam": Case(small, sites=10, steps=100, rounds=36, optimizer=torch.optim.Adam),
+    "batchnorm": Case(normalised, sites=60, steps=20, rounds=54),
+    "lenet": Case(lenet, 10, 94, 50, partial(torch.optim.SGD, momentum=0.9)),
+}
+
+
+def neighbours(labels: np.ndarray) -> list[np.ndarray]:
     """Site i holds half of label i and half of label i + 1."""
     halves = np.argsort(labels, kind="stable").reshape(20, -1)
     return list(np.roll(halves, -1, axis=0).reshape(10, -1))
 
 
-def case(name, folder, seed, rate):
-    """The problem, its rounds, and the fraction of sites in each."""
-    training, test = data.load(folder, "train"), data.load(folder, "test")
-    labels = training[1].numpy()
-    if name == "lenet":
-        setup = {"network": lenet, "batch_size": 64, "steps": 94, "sgd": {"momentum": 0.9}}
-        shares, rate, rounds, fraction = neighbours(labels), rate or 0.01, 50, 1.0
-    else:
-        training, test = ((nn.AvgPool2d(2)(x), y) for x, y in (training, test))
-        setup = {"network": small, "batch_size": 32, "replacement": True, "adam": name == "adam"}
-        setup["steps"], rounds, fraction = (20, 216, 0.1) if name == "device" else (100, 36, 1.0)
-        shares = data.shards(labels, 100, seed) if name == "device" else neighbours(labels)
-        rate = rate or (2e-3 if name == "adam" else 0.2)
-    problem = Images(training=training, test=test, shares=shares, rate=rate, run_seed=seed, **setup)
-    return problem, rounds, fraction
+def run(
+    name: str, method: str, rate: float, seed: int, folder: str, rounds: int | None
+) -> dict[str, Any]:
+    case, training, test = CASES[name], data.load(folder, "train"), data.load(folder, "test")
+    labels, full_size = training[1].numpy(), name == "lenet"
+    if not full_size:
+        training, test = ((nn.AvgPool2d(2)(images), y) for images, y in (training, test))
+    task = classification(
+        case.network,
+        training,
+        neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed),
+        partial(case.optimizer, lr=rate),
+        steps=case.steps,
+        batch_size=64 if full_size else 32,
+        replacement=not full_size,
+        seed=seed,
+    )
+    rounds, curve = rounds or case.rounds, {}
+
+    def check(number: int, arrays: ArrayRecord) -> None:
+        if number and number % max(rounds // CHECKS, 1) == 0:
+            curve[number] = accuracy(task.model, arrays, test)
+
+    result = task.run(rounds, check, fraction_train=10 / case.sites, **METHODS[method])
+    sent = list(accumulate(traffic(result)))
+    line = {"case": name, "method": method, "rate": rate, "seed": seed, "rounds": list(curve)}
+    line |= {"accuracy": list(curve.values()), "bytes": [sent[number - 1] for number in curve]}
+    if name == "batchnorm":  # statistics of the pooled data, which no server has
+        task.model.load_state_dict(result.arrays.to_torch_state_dict())
+        torch.optim.swa_utils.update_bn(training[0].split(1000), task.model)
+        line["recalibrated"] = accuracy(task.model, None, test)
+    return line
 
 
-def collapsed(curve):
-    """Five checks in a row of a network that gives every image the same answer."""
-    return len(curve) > 5 and curve[-5:] == [0.1] * 5 and max(curve) > 0.15
-
-
-def main():
+def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("case", choices=["silo", "device", "lenet", "adam"])
-    arguments.add_argument("--rate", type=float, help="the local step size")
-    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    arguments.add_argument("--keep", type=Path, help="a folder for the runs' state folders")
+    arguments.add_argument("case", choices=CASES)
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, required=True)
+    arguments.add_argument("--rates", nargs="+", type=float, required=True, help="local steps")
+    arguments.add_argument(
+        "--seeds", nargs="+", type=int, default=[1, 2, 3], help="0 is for tuning"
+    )
+    arguments.add_argument("--rounds", type=int, help="fewer than the case's own")
+    arguments.add_argument("--results", type=Path, default=RESULTS)
     given = arguments.parse_args()
-    for seed in given.seeds:
-        for method in given.methods:
-            problem, rounds, fraction = case(given.case, given.data, seed, given.rate)
-            name, options = f"{given.case}-{problem.rate}-{method}-{seed}", METHODS[method]
-            if options and given.keep:
-                options = {**options, "state_dir": given.keep / name}
-            every = max(rounds // 36, 1)
-            curve = problem.curve(rounds, fraction, options, every, collapsed)
-            curve += curve[-1:] * (rounds // every - len(curve))
-            half = statistics.mean(curve[: len(curve) // 2][-3:])
-            late = statistics.mean(curve[-5:])
-            print(f"{name}: {half:.1%} at half the rounds, {late:.1%} at the end", flush=True)
+    given.results.parent.mkdir(parents=True, exist_ok=True)
+    for method, rate, seed in product(given.methods, given.rates, given.seeds):
+        line = run(given.case, method, rate, seed, given.data, given.rounds)
+        with given.results.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        half, late = line["accuracy"][len(line["rounds"]) // 2 - 1], np.mean(line["accuracy"][-3:])
+        print(
+            f"{given.case} {method} {rate} seed {seed}: {half:.1%} half-way, {late:.1%} at the end"
+        )
 
 
 if __name__ == "__main__":

@@ -1,56 +1,74 @@
 """Problem Q under faults and with momentum: flwr-scaffold beside NVFlare and declearn."""
 
 import copy
-import logging
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from declearn.model.sklearn import NumpyVector
 from declearn.optimizer.modules import ScaffoldClientModule, ScaffoldServerModule
+from flwr.app import ArrayRecord
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.app_constant import AlgorithmConstants
 from nvflare.app_common.workflows.scaffold import scaffold_aggregate_fn
 from nvflare.app_opt.pt.scaffold import PTScaffoldHelper
 
-from tests.federation import after, train
-from tests.problems import Quadratic
+from flwr_scaffold.testing import InProcessGrid
+
+from .sites import Task, quadratics, quiet
 
 SITE, ROUND = 3, 3  # where and when the fault strikes
 DELTA = AlgorithmConstants.SCAFFOLD_CTRL_DIFF
 
 
-def ours(problem, rounds, fault):
-    federation = problem.federation("message")
-    federation.lose(lambda *event: fault == "lost" and event == (SITE, ROUND))
-
-    def restart(_):  # under the same node id, so the server is not told
-        federation.connect(SITE, federation.disconnect(SITE).node_id)
-
-    events = after({ROUND - 1: restart} if fault == "restart" else {})
-    return train("message", federation, problem.initial(), rounds, events, init="zeros").final["x"][
-        0
-    ]
+CURVATURES, CENTRES, STEPS = np.array([1, 2, 4, 8]), np.array([-3, 1, 2, 5]), 10
 
 
-def nvflare(problem, rounds, fault):
-    def start():
-        helper, model = PTScaffoldHelper(), problem.model()
-        helper.init(model)
-        return helper, model
+@dataclass
+class Problem:
+    rate: float = 0.02
+    momentum: float = 0.0
 
-    sites, server, control = [start() for _ in range(4)], problem.model(), np.zeros(1)
+    def task(self) -> Task:
+        slopes = -CURVATURES * CENTRES
+        return quadratics(
+            CURVATURES.tolist(), slopes.tolist(), 0.0, STEPS, lr=self.rate, momentum=self.momentum
+        )
+
+
+def ours(problem: Problem, rounds: int, fault: str | None) -> float:
+    task = problem.task()
+    grid = InProcessGrid(task.app_with_init(), 4)
+
+    def strike(number: int, _: ArrayRecord) -> None:
+        if (fault, number) == ("lost", ROUND - 1):
+            grid.lose_reply(SITE)
+        if (fault, number) == ("restart", ROUND - 1):
+            grid.restart(SITE, same_node_id=True)  # so the server is not told
+
+    return float(task.run(rounds, strike, grid, init="zeros").arrays["x"].numpy()[0])
+
+
+def nvflare(problem: Problem, rounds: int, fault: str | None) -> float:
+    def start() -> tuple[PTScaffoldHelper, Task]:
+        helper, task = PTScaffoldHelper(), problem.task()
+        helper.init(task.model)
+        return helper, task
+
+    sites, server, control = [start() for _ in range(4)], problem.task().model, np.zeros(1)
     for number in range(1, rounds + 1):
         if (fault, number) == ("restart", ROUND):
             sites[SITE] = start()
         results = []
-        for site, (helper, model) in enumerate(sites):
+        for site, (helper, task) in enumerate(sites):
+            model = task.model
             model.load_state_dict(server.state_dict())
             helper.load_global_controls({"x": control})
-            optimizer, controls = problem.optimizer(model), helper.get_params()
+            optimizer, controls = task.optimizer(model.parameters()), helper.get_params()
             optimizer.register_step_post_hook(
                 lambda *_, h=helper, m=model, c=controls: h.model_update(m, problem.rate, *c)
             )
-            problem.loop(model, optimizer, problem.loader(site))
+            task.loop(optimizer, site, number)
             helper.terms_update(model, problem.rate, *controls, server)
             meta = {DELTA: copy.deepcopy(helper.get_delta_controls()), "client_name": str(site)}
             if (fault, site, number) != ("lost", SITE, ROUND):
@@ -61,7 +79,7 @@ def nvflare(problem, rounds, fault):
     return server.x.item()
 
 
-def declearn(problem, rounds, fault):
+def declearn(problem: Problem, rounds: int, fault: str | None) -> float:
     sites, server, x = [ScaffoldClientModule() for _ in range(4)], ScaffoldServerModule(), 0.0
     for number in range(1, rounds + 1):
         if (fault, number) == ("restart", ROUND):
@@ -70,10 +88,10 @@ def declearn(problem, rounds, fault):
         for site, module in enumerate(sites):
             module.process_aux_var(shared)
             y, velocity = x, 0.0
-            for _ in range(problem.steps):
-                gradient = np.array([problem.curvatures[site] * (y - problem.centres[site])])
+            for _ in range(STEPS):
+                gradient = np.array([CURVATURES[site] * (y - CENTRES[site])])
                 corrected = module.run(NumpyVector({"x": gradient})).coefs["x"][0]
-                velocity = problem.sgd.get("momentum", 0) * velocity + corrected  # as torch's
+                velocity = problem.momentum * velocity + corrected  # as torch's
                 y -= problem.rate * velocity
             delta = module.collect_aux_var()
             if (fault, site, number) != ("lost", SITE, ROUND):
@@ -83,15 +101,15 @@ def declearn(problem, rounds, fault):
     return x
 
 
-def main():
-    logging.disable(logging.WARNING)
+def main() -> None:
+    quiet()
     cases = {
-        "no fault": (Quadratic(), 200, None),
-        "one lost reply": (Quadratic(), 200, "lost"),
-        "one restart": (Quadratic(), 200, "restart"),
-        "momentum 0.9, η = 0.01": (Quadratic(rate=0.01, sgd={"momentum": 0.9}), 200, None),
-        "momentum 0.9": (Quadratic(sgd={"momentum": 0.9}), 200, None),
-        "momentum 0.9, 1,000 rounds": (Quadratic(sgd={"momentum": 0.9}), 1000, None),
+        "no fault": (Problem(), 200, None),
+        "one lost reply": (Problem(), 200, "lost"),
+        "one restart": (Problem(), 200, "restart"),
+        "momentum 0.9, η = 0.01": (Problem(rate=0.01, momentum=0.9), 200, None),
+        "momentum 0.9": (Problem(momentum=0.9), 200, None),
+        "momentum 0.9, 1,000 rounds": (Problem(momentum=0.9), 1000, None),
     }
     print(f"{'optimum 3.1333':28}{'flwr-scaffold':>14}{'NVFlare':>14}{'declearn':>14}")
     for name, case in cases.items():

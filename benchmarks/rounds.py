@@ -1,4 +1,4 @@
-"""The time of a whole `flwr run` round on examples/fashion, over that of Flower's FedAvg."""
+"""The time of a whole `flwr run` round on examples/fashion, over that without controls."""
 
 import re
 import statistics
@@ -19,11 +19,13 @@ def round_times(log):
 
 
 def main():
-    given, times = parser(__doc__).parse_args(), {"fedavg": [], "scaffold": []}
+    arguments = parser(__doc__)
+    arguments.add_argument("--seeds", type=int, nargs="+", default=[0])
+    given, times = arguments.parse_args(), {"fedavg": [], "scaffold": []}
     with Flower() as flower:
         for seed in given.seeds:
             for strategy, seconds in times.items():
-                config = {"strategy": strategy, "guard": False, "rounds": 7, "data": given.data}
+                config = {"strategy": strategy, "rounds": 7, "data": given.data}
                 seconds += round_times(flower.run(APP, {**config, "seed": seed}, 40))
     medians = {strategy: statistics.median(seconds) for strategy, seconds in times.items()}
     for strategy, seconds in medians.items():

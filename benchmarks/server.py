@@ -1,129 +1,119 @@
-"""The server's time and memory, for a model with ResNet-18's 11 million parameters."""
+"""The server's time and memory for a large model, and its time for many sites."""
 
+import argparse
 import gc
-import logging
 import operator
 import statistics
 import tempfile
 import time
 import tracemalloc
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-import torch
-from flwr.app import ArrayRecord, ConfigRecord
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto.message_pb2 import Message as Proto
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
-from torch import nn
 
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
-from tests.fedavg import fedavg_app
-from tests.federation import Federation, site_of
-from tests.problems import Slope
+from flwr_scaffold.testing import InProcessGrid
+
+from . import large
+from .sites import quiet
 
 
-class Shapes(nn.Module):
-    """ResNet-18's convolutions and scales, with a loss that costs next to nothing."""
-
-    def __init__(self):
-        super().__init__()
-        widths = [64] * 5 + [128] * 4 + [256] * 4 + [512] * 4
-        shapes = [(after, before, 3, 3) for before, after in pairwise(widths)]
-        shapes += [(width,) for width in widths * 2] + [(512, 256), (256, 128), (10, 512)]
-        self.arrays = nn.ParameterList(torch.zeros(shape) for shape in shapes)
-
-    def forward(self, inputs):
-        return sum(((each - inputs[0, 0]) ** 2).sum() for each in self.arrays)
-
-
-@dataclass(kw_only=True)
-class Large(Slope):
-    steps: int = 1
-    dtype: torch.dtype = torch.float32
-    model = staticmethod(Shapes)
-    loss = staticmethod(lambda outputs, _: outputs)
-
-
-def aggregation(scratch, rounds=5):
-    problem, arrays = Large(sites=10), ArrayRecord(Shapes().state_dict())
-    ours = {"anchors": "off"}  # so that the sites' state fits Context.state, and spares the disk
+def aggregation(scratch: Path, rounds: int = 5) -> None:
+    task = large.task(10)
+    ours = task.app(ScaffoldMod(anchors="off"))  # whose state fits Context.state, sparing the disk
     runs = {
-        "FedAvg": (FedAvg(), Federation(fedavg_app(problem), 10)),
-        "default": (Scaffold(), problem.federation("message", **ours)),
-        "state_dir": (Scaffold(state_dir=scratch / "state"), problem.federation("message", **ours)),
+        "FedAvg": (FedAvg(), InProcessGrid(task.app(), 10)),
+        "default": (Scaffold(), InProcessGrid(ours, 10)),
+        "state_dir": (Scaffold(state_dir=scratch / "state"), InProcessGrid(ours, 10)),
     }
-    models, times = dict.fromkeys(runs, arrays), {name: [] for name in runs}
+    models: dict[str, Any] = dict.fromkeys(runs, ArrayRecord(task.model.state_dict()))
+    times: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(1, rounds + 1):
         for name, (strategy, grid) in runs.items():
             messages = strategy.configure_train(number, models[name], ConfigRecord(), grid)
-            replies = [
-                grid.app(each, grid.contexts[each.metadata.dst_node_id]) for each in messages
-            ]
+            replies = [grid.app(each, node(grid, each)) for each in messages]
             start = time.perf_counter()
             models[name], _ = strategy.aggregate_train(number, replies)
-            times[name].append(time.perf_counter() - start)
+            times[name] += [time.perf_counter() - start] * (number > 1)  # round 1 has no ledger yet
             del replies
-    print(f"Aggregating 10 replies of {arrays.count_bytes() / 4e6:.1f} M parameters")
     for name, seconds in times.items():
         ratio = statistics.median(map(operator.truediv, seconds, times["FedAvg"]))
-        print(f"  {name:10}{statistics.median(seconds):.2f} s, {ratio:.2f}× FedAvg's", flush=True)
+        print(f"Aggregating, {name}: {statistics.median(seconds):.2f} s, {ratio:.2f}× FedAvg's")
 
 
-class Remote(Federation):
-    """Keeps messages on disk, as a SuperLink keeps them elsewhere, and meters the server alone."""
-
-    peak = 0
-
-    @contextmanager
-    def elsewhere(self):
-        self.peak = max(self.peak, tracemalloc.get_traced_memory()[1])
-        yield
-        gc.collect()
-        tracemalloc.reset_peak()
-
-    def push_messages(self, messages):
-        with self.elsewhere():
-            ids = list(super().push_messages(messages))
-            for each in ids:
-                data = message_to_proto(self._inbox.pop(each)).SerializeToString()
-                (self.folder / each).write_bytes(data)
-                del data
-        return ids
-
-    def pull_messages(self, message_ids):
-        with self.elsewhere():
-            return [reply for each in message_ids for reply in self._answer(self.folder / each)]
-
-    def _answer(self, path):
-        message = message_from_proto(Proto.FromString(path.read_bytes()))
-        path.unlink()
-        context = self.contexts[message.metadata.dst_node_id]
-        return self.deliver(site_of(context), message, context)
-
-    def handle(self, message, context):
-        return self.app(message, context)
+def node(grid: InProcessGrid, message: Message) -> Context:
+    return grid.context(grid.get_node_ids().index(message.metadata.dst_node_id))
 
 
-def memory(scratch, sites, sgd):
-    problem, arrays = Large(sites=sites, sgd=sgd), ArrayRecord(Shapes().state_dict())
-    grid = Remote(problem.app("message", anchors="off", state_dir=scratch / "sites"), sites)
-    grid.folder = scratch
-    grid.lose(lambda site, number: (site, number) == (0, 1))  # so that round 2 has a repair
-    tracemalloc.start()
-    Scaffold(fraction_evaluate=0.0).start(grid, arrays, 2, timeout=0)
-    with grid.elsewhere():
+class Metered(InProcessGrid):
+    """Counts what the server alone takes: a site runs when its reply is pulled, off the meter."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.peak, self.seconds_elsewhere = 0, 0.0
+        self._waiting: dict[str, Message] = {}
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        named = {str(message.metadata.dst_node_id): message for message in messages}
+        self._waiting |= named
+        return list(named)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        self.peak, start = max(self.peak, tracemalloc.get_traced_memory()[1]), time.perf_counter()
+        messages = [self._waiting.pop(each) for each in message_ids]
+        replies = super().pull_messages(super().push_messages(messages))
+        for reply in replies:
+            reply.metadata.__dict__["_reply_to_message_id"] = str(reply.metadata.src_node_id)
+        if tracemalloc.is_tracing():
+            gc.collect()
+            tracemalloc.reset_peak()
+        self.seconds_elsewhere += time.perf_counter() - start
+        return replies
+
+
+def memory(scratch: Path) -> None:
+    for sites in 2, 4:
+        task = large.task(sites, momentum=0.9)
+        grid = Metered(task.app(ScaffoldMod(anchors="off", state_dir=scratch)), sites)
+        arrays = ArrayRecord(task.model.state_dict())
+        tracemalloc.start()
+        Scaffold(fraction_evaluate=0.0).start(grid, arrays, 2)
+        peak = max(grid.peak, tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    copies = grid.peak / arrays.count_bytes()
-    print(f"Peak memory, {sites} sites, SGD {sgd or ''}: {copies:.1f} model copies", flush=True)
+        print(f"Peak memory, {sites} sites: {peak / large.BYTES:.1f} model copies")
+
+
+def growth(scratch: Path) -> None:
+    def handle(message: Message, context: Context) -> Message:
+        (x,) = message.content.array_records["arrays"].to_numpy_ndarrays()
+        x = x - 0.1 * correct_gradients([x - context.node_config["partition-id"]])[0]
+        content = {"arrays": ArrayRecord([x]), "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    mod, seconds = ScaffoldMod(), {}
+    for sites in 500, 10_000:
+        grid, start = Metered(lambda *given: mod(*given, handle), sites), time.perf_counter()
+        Scaffold(fraction_evaluate=0.0).start(grid, ArrayRecord([np.zeros(10)]), 2)
+        seconds[sites] = time.perf_counter() - start - grid.seconds_elsewhere
+    print(
+        f"10,000 sites take {seconds[10_000]:.1f} s, {seconds[10_000] / seconds[500]:.1f}× what 500 do"
+    )
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (aggregation, memory, growth)}
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    quiet()
+    for name in arguments.parse_args().parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        aggregation(Path(folder))
-        for case in (2, {}), (4, {}), (2, {"momentum": 0.9}):
-            memory(Path(folder), *case)
+    main()

@@ -9,17 +9,20 @@ import time
 import torch
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.clientapp import ClientApp
-from nvflare.app_opt.pt.scaffold import PTScaffoldHelper
 from torch import nn
 
 from flwr_scaffold.clientapp import correct_drift
 from flwr_scaffold.serverapp import Scaffold
-from tests.federation import Federation
+from flwr_scaffold.testing import InProcessGrid
 
 from .neural import dense
 
 RATE, BLOCK_SECONDS = 1e-3, 0.03
-VARIANTS = {"default": {}, 'anchors="off"': {"anchors": "off"}, "guard=True": {"guard": True}}
+VARIANTS = {
+    "guarded": {"guard": True},
+    "guarded, no anchors": {"guard": True, "anchors": "off"},
+    "unguarded, no anchors": {"anchors": "off"},
+}
 
 
 # Each case gives a model, and the function that takes its loss on one fixed batch.
@@ -73,6 +76,8 @@ class Trainee:
 
 
 def with_nvflare(trainee):
+    from nvflare.app_opt.pt.scaffold import PTScaffoldHelper
+
     helper = PTScaffoldHelper()
     helper.init(trainee.model)
     controls = helper.get_params()
@@ -91,17 +96,18 @@ def with_ours(trainee, stack, guard=False, **options):
     @app.train()
     def enrol(message, context):
         with correct_drift(message, context, *parts, **options) as local:
-            trainee.step()
+            trainee.optimizer.zero_grad()  # the two sites must differ, or nothing is corrected
+            (trainee.loss() * (1 + context.node_config["partition-id"] / 10)).backward()
+            trainee.optimizer.step()
         return local.reply(num_examples=1)
 
-    federation, arrays = Federation(app, 1), ArrayRecord(trainee.model.state_dict())
-    strategy = Scaffold(guard=guard, min_train_nodes=1, min_available_nodes=1)
-    (message,) = strategy.configure_train(1, arrays, ConfigRecord(), federation)
-    stack.enter_context(correct_drift(message, federation.context(0), *parts, **options))
+    grid, arrays = InProcessGrid(app, 2), ArrayRecord(trainee.model.state_dict())
+    message, _ = Scaffold(guard=guard).configure_train(1, arrays, ConfigRecord(), grid)
+    stack.enter_context(correct_drift(message, grid.context(0), *parts, **options))
     return trainee.step
 
 
-def compare(case, device, blocks):
+def compare(case, device, blocks, nvflare):
     def timed(step, repeats):
         wait = getattr(torch, device.type).synchronize
         wait(device)
@@ -113,7 +119,8 @@ def compare(case, device, blocks):
 
     with contextlib.ExitStack() as stack:
         steps = {"plain": Trainee(*case(device)).step}
-        steps["NVFlare"] = with_nvflare(Trainee(*case(device)))
+        if nvflare:
+            steps["NVFlare"] = with_nvflare(Trainee(*case(device)))
         for name, options in VARIANTS.items():
             steps[name] = with_ours(Trainee(*case(device)), stack, **options)
         repeats = max(1, int(BLOCK_SECONDS / min(timed(steps["plain"], 1) for _ in range(5))))
@@ -124,7 +131,7 @@ def compare(case, device, blocks):
     print(f"{case.__name__}: a plain step takes {plain * 1e3:.2f} ms")
     for name in list(steps)[1:]:
         low, middle, high = statistics.quantiles(each[name] / each["plain"] for each in times)
-        print(f"  {name:15}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
+        print(f"  {name:23}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
 def main():
@@ -132,11 +139,12 @@ def main():
     arguments.add_argument("--models", nargs="+", choices=CASES, default=["mlp", "cnn"])
     arguments.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
     arguments.add_argument("--blocks", type=int, default=200)
+    arguments.add_argument("--nvflare", action="store_true", help="time its helper too")
     given = arguments.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     for name in given.models:
-        compare(CASES[name], given.device, given.blocks)
+        compare(CASES[name], given.device, given.blocks, given.nvflare)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,24 @@
 """The protocol of the paper's Table 3: rounds until logistic regression reaches an accuracy."""
 
+import argparse
+import contextlib
 import math
+import random
 import statistics
+from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
+import torch
+from flwr.app import ArrayRecord
+from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
 from examples.fashion.fashion import data
+from flwr_scaffold.testing import InProcessGrid
 
-from .images import Images, parser
+from .images import accuracy, classification, parser
 
 SITES, FRACTION, BATCHES = 100, 0.2, 5
 METHODS = {"fedavg": None, "zeros": {"init": "zeros"}, "gradient": {"init": "gradient"}}
@@ -24,25 +33,49 @@ def deal(labels, similarity, seed):
     return [np.concatenate(pair) for pair in zip(*parts, strict=True)]
 
 
-def rounds_needed(given, similarity, epochs, options, rate, seed, limit):
+class ReachedError(Exception):
+    """Ends a run, which Flower's FedAvg has no other way to do."""
+
+
+def rounds_needed(
+    given: argparse.Namespace,
+    similarity: int,
+    epochs: int,
+    options: Any,
+    rate: float,
+    seed: int,
+    limit: int,
+) -> float:
     """No epochs stands for SGD: one step on all of a site's data."""
     training, test = data.load(given.data, "train"), data.load(given.data, "test")
     shares = deal(training[1].numpy(), similarity / 100, seed)
     pixels, classes = training[0][0].numel(), int(training[1].max()) + 1
-    problem = Images(
-        network=lambda: nn.Sequential(nn.Flatten(), nn.Linear(pixels, classes)),
-        training=training,
-        test=test,
-        shares=shares,
-        batch_size=math.ceil(len(shares[0]) / (BATCHES if epochs else 1)),
+    task = classification(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(pixels, classes)),
+        training,
+        shares,
+        partial(torch.optim.SGD, lr=rate),
         steps=BATCHES * epochs or 1,
-        rate=rate,
-        run_seed=seed,
+        batch_size=math.ceil(len(shares[0]) / (BATCHES if epochs else 1)),
+        replacement=False,
+        seed=seed,
     )
-    curve = problem.curve(
-        max(limit, 1), FRACTION, options, stop=lambda curve: curve[-1] >= given.target
-    )
-    return len(curve) if curve[-1] >= given.target else math.inf
+    reached = math.inf
+
+    def check(number: int, arrays: ArrayRecord) -> None:
+        nonlocal reached
+        if number and accuracy(task.model, arrays, test) >= given.target:
+            reached = number
+            raise ReachedError
+
+    with contextlib.suppress(ReachedError):
+        if options:
+            task.run(max(limit, 1), check, fraction_train=FRACTION, **options)
+        else:
+            random.seed(seed)
+            grid, initial = InProcessGrid(task.app(), SITES), ArrayRecord(task.model.state_dict())
+            FedAvg(FRACTION, 0.0).start(grid, initial, max(limit, 1), evaluate_fn=check)
+    return reached
 
 
 def at_best_step(given, *cell):
@@ -60,6 +93,7 @@ def at_best_step(given, *cell):
 
 def main():
     arguments = parser(__doc__)
+    arguments.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments.add_argument("--target", type=float, default=0.8)
     arguments.add_argument("--limit", type=int, default=400, help="the most rounds to try")
     arguments.add_argument("--rates", type=float, nargs="+", default=[0.3, 1.0, 0.1, 3.0])

@@ -48,8 +48,9 @@ def stall(message, context, call_next):
     reply, folder = call_next(message, context), context.run_config["stall"]
     order = Path(folder, f"{context.node_config.get('site-id')}-{message.metadata.group_id}")
     if folder and order.exists():
+        seconds = float(order.read_text())
         order.unlink()
-        time.sleep(20)
+        time.sleep(seconds)
     return reply
 
 
