@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
-from ._flower import compatibility
+from ._flower import compatibility, wire
 
 __all__ = ["InProcessGrid"]
 
@@ -103,7 +103,7 @@ class InProcessGrid(Grid):
         except Exception as error:
             context.state = before
             return compatibility.node_error(error, message)
-        if sum(record.count_bytes() for record in context.state.values()) > _KEPT_STATE:
+        if wire.size(context.state) > _KEPT_STATE:
             context.state = before
         return reply
 

@@ -76,3 +76,9 @@ def test_state_is_dropped_after_an_exception_or_above_its_size(wish):
 def test_an_unknown_site_is_named():
     with pytest.raises(ValueError, match="'south' is not connected"):
         InProcessGrid(app, ["north"]).lose_reply("south")
+
+
+def test_a_state_may_hold_an_empty_text_or_list():
+    grid = InProcessGrid(app, 1)
+    grid.context(0).state["empty"] = ConfigRecord({"text": "", "list": []})
+    assert [seen(grid, 0), seen(grid, 0)] == [1, 2]

@@ -169,4 +169,4 @@ class ProxyLink:
 
 
 def _size(parameters: Parameters, scalars: dict[str, Scalar]) -> int:
-    return sum(map(len, parameters.tensors)) + ConfigRecord(dict(scalars)).count_bytes()
+    return sum(map(len, parameters.tensors)) + len(ConfigRecord(dict(scalars)).deflate())

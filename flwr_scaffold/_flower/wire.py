@@ -113,7 +113,11 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
 
 
 def size(content: RecordDict) -> int:
-    return sum(record.count_bytes() for record in content.values())
+    """In bytes. A ConfigRecord's own count raises on an empty text or list."""
+    return sum(
+        len(record.deflate()) if isinstance(record, ConfigRecord) else record.count_bytes()
+        for record in content.values()
+    )
 
 
 def to_list(packet: Packet) -> list[NDArray]:
