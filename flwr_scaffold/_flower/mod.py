@@ -111,5 +111,8 @@ def _answer(message: Message, reply: Reply, theirs: Message | None) -> Message:
         result = compatibility.recorddict_to_fitres(theirs.content, keep_input=True)
     result.parameters = Parameters(wire.Encoder().tensors(reply), wire.NPY)
     result.metrics = {**result.metrics, wire.HEADER: wire.header(reply)}
+    is_empty = not result.parameters.tensors
     content.update(compatibility.fitres_to_recorddict(result, keep_input=False))
+    for record in content.array_records.values() if is_empty else []:
+        record.clear()  # Flower's stand-in for no arrays breaks its own arrays_size_mod
     return Message(content, reply_to=message)
