@@ -348,6 +348,12 @@ def test_lazy_modules_extra_state_and_local_statistics():
     assert_optimal(run_loop(loop, make_model=Odd))
 
 
+def test_a_site_may_train_in_less_precision_than_the_servers():
+    federation = federation_of(lambda model, site, _: descend(model.float(), site))
+    run = train("message", federation, arrays_of(Pair()), 4, guard=True)
+    assert run.total("accepted") == 16 and not run.total("repaired")
+
+
 def test_bf16_ends_nearer_the_optimum_than_fedavg():
     errors = [
         abs(

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Message
 from flwr.common import Code, FitIns, Parameters
 
-from .._core.algorithm import Arrays, cast_like
+from .._core.algorithm import Arrays, cast_like, control_dtype
 from .._core.errors import ScaffoldError
 from .._core.layout import is_positional
 from .._core.names import find
@@ -67,6 +67,10 @@ def train(
             raise _nothing_corrected(saw_torch=matcher is not None)
     # A handler may train in another precision than the server's.
     training.end = {name: cast_like(y, training.start[name]) for name, y in training.end.items()}
+    training.mean_gradient = {
+        name: gradient.astype(control_dtype(training.start[name]), copy=False)
+        for name, gradient in training.mean_gradient.items()
+    }
     training.buffers = {
         name: cast_like(array, correction.model[name])
         for name, array in returned.items()

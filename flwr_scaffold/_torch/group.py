@@ -44,7 +44,8 @@ class Group:
         for view, (name, control) in zip(views, controls.items(), strict=False):
             if control is not None:
                 assign(view, control)
-                if name in correction.control and view.is_cpu:  # one copy is enough
+                same = view.is_cpu and view.itemsize == control.itemsize
+                if same and name in correction.control:  # one copy is enough
                     correction.control[name] = view.numpy()
         self.squared_control = squared_norm(c for _, c in sorted(controls.items()) if c is not None)
         self._product = self._sum.new_zeros(())
