@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from .._core.algorithm import Arrays
+from .._core.algorithm import Arrays, NDArray, squared_norm, widen
 from .._core.errors import ScaffoldError, logger
 from .._core.storage import fingerprint
 from .._site.training import Correction, Training
@@ -103,8 +103,8 @@ class Matcher:
             if len(claimants) == 1 and (twins or not others):
                 names[claimants[0]] = first
                 ties |= dict.fromkeys(others, first)
-            elif len(claimants) == len(free) and twins:  # they took the same path
-                names |= zip(claimants, free, strict=True)
+            elif len(claimants) == len(free):
+                names |= _share_out(claimants, {name: returned[name] for name in free})
         return {each: names[each] for each in self._corrector.tracked if each in names}, ties
 
     def _check(self, tracked: Tracked, name: str | None) -> None:
@@ -129,6 +129,21 @@ class Matcher:
                 "returned. If it belongs to a personal copy, train the global model first.",
                 tracked.name,
             )
+
+
+def _share_out(claimants: list[Tracked], returned: Arrays) -> dict[Tracked, str]:
+    """Name parameters that started out equal. One left without a name is only averaged."""
+    first, *others = returned.values()
+    if all(np.array_equal(first, other) for other in others):  # they ended equal too
+        if {each.name for each in claimants} == returned.keys():
+            return {each: each.name for each in claimants}
+        return dict(zip(claimants, returned, strict=True))
+
+    def nearest(value: NDArray) -> str:
+        return min(returned, key=lambda name: squared_norm([widen(returned[name]) - value]))
+
+    names = {each: nearest(to_array(each.parameter)) for each in claimants}
+    return names if len(set(names.values())) == len(names) else {}
 
 
 class _Index:
