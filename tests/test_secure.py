@@ -154,7 +154,7 @@ def test_drop_outs_wipes_and_kills_end_at_the_optimum(problem, fraction, rounds,
         if stage(message) and dice[site].random() < 0.054:  # a fifth, over the four stages
             dropped.add(stage(message))
             return None
-        if stage(message) == "unmask" and run.models and max(run.models) in kills:
+        if stage(message) == "unmask" and run.models and kills and max(run.models) >= kills[0]:
             kills.pop(0)
             raise KilledError  # the sites have stored this round, and the server has not
         return reply
@@ -258,7 +258,8 @@ def test_no_single_sites_part_reaches_the_server(masked, monkeypatch, tmp_path):
     run_securely(federation, 2, initial=problem.initial, state_dir=tmp_path)
     heard = [each for value in heard for each in (value if isinstance(value, list) else [value])]
     heard = [each.data if isinstance(each, Array) else each for each in heard]
-    arrays = [bytes_to_ndarray(each) for each in heard if str(each).startswith("b'\\x93NUMPY")]
+    blobs = [each for each in heard if isinstance(each, bytes)]
+    arrays = [bytes_to_ndarray(each) for each in blobs if each.startswith(b"\x93NUMPY")]
     arrays += load_file(tmp_path / "checkpoint.safetensors").values()
     stored = [path.read_bytes().decode("latin-1") for path in tmp_path.rglob("*.*")]
     texts = " ".join([*stored, *(str(each) for each in heard if not isinstance(each, bytes))])
