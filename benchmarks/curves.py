@@ -34,7 +34,8 @@ def row(runs: Runs, fedavg: Runs) -> str:
         reached = np.flatnonzero(mean(runs, "accuracy") >= mean(fedavg, "accuracy")[-3:].mean())
         for check in reached[:1]:
             share = mean(runs, "bytes")[check] / mean(fedavg, "bytes")[-1]
-            text += f"; passes FedAvg's in round {runs[0]['rounds'][check]}, on {share:.2f} of its bytes"
+            number = runs[0]["rounds"][check]
+            text += f"; passes FedAvg's in round {number}, on {share:.2f} of its bytes"
     return text
 
 

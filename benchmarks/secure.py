@@ -28,10 +28,9 @@ def main() -> None:
     quiet()
     for sites in 4, 20:
         plain, secure = last_round(sites), last_round(sites, secure_aggregation=True)
-        print(
-            f"{sites} sites: {secure[0]:.1f} s against {plain[0]:.2f} s, {secure[0] / plain[0]:.0f}×; "
-            f"{secure[1] / 1e6:.1f} MB against {plain[1] / 1e6:.1f} MB, {secure[1] / plain[1]:.1f}×"
-        )
+        for unit, scale, ours, theirs in zip(("s", "MB"), (1, 1e6), secure, plain, strict=True):
+            figures = f"{ours / scale:.2f} {unit} against {theirs / scale:.2f}"
+            print(f"{sites} sites: {figures}, {ours / theirs:.1f}×")
 
 
 if __name__ == "__main__":

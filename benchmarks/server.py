@@ -100,9 +100,8 @@ def growth(scratch: Path) -> None:
         grid, start = Metered(lambda *given: mod(*given, handle), sites), time.perf_counter()
         Scaffold(fraction_evaluate=0.0).start(grid, ArrayRecord([np.zeros(10)]), 2)
         seconds[sites] = time.perf_counter() - start - grid.seconds_elsewhere
-    print(
-        f"10,000 sites take {seconds[10_000]:.1f} s, {seconds[10_000] / seconds[500]:.1f}× what 500 do"
-    )
+    ratio = seconds[10_000] / seconds[500]
+    print(f"10,000 sites take {seconds[10_000]:.1f} s, {ratio:.1f}× what 500 do")
 
 
 def main() -> None:

@@ -84,7 +84,8 @@ def main() -> None:
                 ours = measure([mod], Scaffold(bits=bits, **ALONE), momentum)
             print(
                 f"  anchors={anchors}, bits={bits}: {ours[0] / seconds:.1f}× the time, "
-                f"{(ours[1] - held) / large.BYTES:.1f} more copies, {ours[2] / sent:.2f}× the traffic",
+                f"{(ours[1] - held) / large.BYTES:.1f} more copies, "
+                f"{ours[2] / sent:.2f}× the traffic",
                 flush=True,
             )
 
