@@ -7,7 +7,8 @@ import sys
 import tempfile
 import time
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def undisturbed(config: dict, sits_out: int | None = None) -> np.ndarray:
         return model_in(Path(config["state-dir"]))
 
 
-def until(condition, running):
+def until(condition: Callable[[], bool], running: Future[str]) -> None:
     deadline = time.monotonic() + 600
     while not condition():
         if running.done() or time.monotonic() > deadline:
@@ -65,7 +66,7 @@ def until(condition, running):
         time.sleep(0.2)
 
 
-def kills(deployment, api, pool):
+def kills(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     folder, stall = deployment.home / f"state-{api}", deployment.home / "stall"
     config = {"api": api, "rounds": 5, "state-dir": str(folder), "stall": str(stall)}
     config["site-dir"] = str(deployment.home / "sites")
@@ -108,7 +109,7 @@ def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> boo
     return report(f"{api}, departure", model_in(folder), undisturbed(config))
 
 
-def large(deployment, api, pool):
+def large(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     folder = deployment.home / f"large-{api}"
     config = {"api": api, "rounds": 3, "size": 62_500_000, "state-dir": str(folder)}
     config["site-dir"] = str(deployment.home / "sites")
@@ -120,7 +121,7 @@ def large(deployment, api, pool):
     return report(f"{api}, 250 MB", model[:1024], undisturbed({**config, "size": 1024})) and whole
 
 
-def report(name, model, expected):
+def report(name: str, model: np.ndarray, expected: np.ndarray) -> bool:
     difference = np.abs(model - expected).max()
     print(f"{name}: largest difference from the undisturbed run: {difference}", flush=True)
     return difference == 0

@@ -5,9 +5,11 @@ import contextlib
 import logging
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 from torch import nn
 
@@ -24,13 +26,15 @@ VARIANTS = {
     "unguarded, no anchors": {"anchors": "off"},
 }
 
+Case = tuple[nn.Module, Callable[[], torch.Tensor]]  # a model, and its loss on one fixed batch
+Step = Callable[[], None]
 
-# Each case gives a model, and the function that takes its loss on one fixed batch.
-def mlp(device):
+
+def mlp(device: torch.device) -> Case:
     return classifier(nn.Sequential(nn.Flatten(), *dense(784, 256, 128, 10)), device)
 
 
-def cnn(device):
+def cnn(device: torch.device) -> Case:
     widths, layers = [1, 32, 32, 64, 64, 128, 128], []
     for index in range(6):
         layers += [nn.Conv2d(*widths[index : index + 2], 3, padding=1)]
@@ -39,12 +43,12 @@ def cnn(device):
     return classifier(nn.Sequential(*layers, *head), device)
 
 
-def classifier(model, device):
+def classifier(model: nn.Module, device: torch.device) -> Case:
     images, labels = torch.rand(32, 1, 28, 28).to(device), torch.randint(10, (32,)).to(device)
     return model.to(device), lambda: nn.functional.cross_entropy(model(images), labels)
 
 
-def resnet18(device):
+def resnet18(device: torch.device) -> Case:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     shape = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
@@ -53,7 +57,7 @@ def resnet18(device):
     return model, lambda: model(images, labels=labels).loss
 
 
-def gpt2(device):
+def gpt2(device: torch.device) -> Case:
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config()).to(device)
@@ -65,36 +69,38 @@ CASES = {each.__name__: each for each in (mlp, cnn, resnet18, gpt2)}
 
 
 class Trainee:
-    def __init__(self, model, loss):
+    def __init__(self, model: nn.Module, loss: Callable[[], torch.Tensor]) -> None:
         self.model, self.loss = model, loss
         self.optimizer = torch.optim.SGD(model.parameters(), RATE)
 
-    def step(self):
+    def step(self) -> None:
         self.optimizer.zero_grad()
         self.loss().backward()
         self.optimizer.step()
 
 
-def with_nvflare(trainee):
+def with_nvflare(trainee: Trainee) -> Step:
     from nvflare.app_opt.pt.scaffold import PTScaffoldHelper
 
     helper = PTScaffoldHelper()
     helper.init(trainee.model)
     controls = helper.get_params()
 
-    def step():
+    def step() -> None:
         trainee.step()
         helper.model_update(trainee.model, RATE, *controls)
 
     return step
 
 
-def with_ours(trainee, stack, guard=False, **options):
+def with_ours(
+    trainee: Trainee, stack: contextlib.ExitStack, guard: bool = False, **options: Any
+) -> Step:
     """Enrol the trainee with the real strategy, and stay inside its first round."""
     app, parts = ClientApp(), (trainee.model, trainee.optimizer)
 
     @app.train()
-    def enrol(message, context):
+    def enrol(message: Message, context: Context) -> Message:
         with correct_drift(message, context, *parts, **options) as local:
             trainee.optimizer.zero_grad()  # the two sites must differ, or nothing is corrected
             (trainee.loss() * (1 + context.node_config["partition-id"] / 10)).backward()
@@ -107,8 +113,10 @@ def with_ours(trainee, stack, guard=False, **options):
     return trainee.step
 
 
-def compare(case, device, blocks, nvflare):
-    def timed(step, repeats):
+def compare(
+    case: Callable[[torch.device], Case], device: torch.device, blocks: int, nvflare: bool
+) -> None:
+    def timed(step: Step, repeats: int) -> float:
         wait = getattr(torch, device.type).synchronize
         wait(device)
         start = time.perf_counter()
@@ -134,7 +142,7 @@ def compare(case, device, blocks, nvflare):
         print(f"  {name:23}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
-def main():
+def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--models", nargs="+", choices=CASES, default=["mlp", "cnn"])
     arguments.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
