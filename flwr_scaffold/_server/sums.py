@@ -164,7 +164,8 @@ class SumControls:
         ticket, ranges = uuid.uuid4().hex, None if afresh else self._ranges
         instruction = SecureTrain(
             **round.instruction.model_dump(exclude={"task", "ticket"}),
-            **round.instruction.groups(),
+            model=round.instruction.model,
+            global_control=round.instruction.global_control,
             ticket=ticket,
             series=self._series,
             afresh=afresh,
