@@ -35,9 +35,10 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
-    lines, records = text.splitlines(), []
+    lines, records, sniffer = text.splitlines(), [], csv.Sniffer()
+    sniffer.preferred = [";", "\t", ","]  # beside a semicolon, a comma is a decimal mark
     try:
-        delimiter = csv.Sniffer().sniff(next(filter(str.strip, lines), ","), ",;\t").delimiter
+        delimiter = sniffer.sniff(next(filter(str.strip, lines), ","), ",;\t").delimiter
     except csv.Error as error:
         raise ValueError(
             f"{path} does not start with a record or the header. Remove what is above."
