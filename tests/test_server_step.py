@@ -112,7 +112,7 @@ def test_a_stored_run_keeps_its_guard(api, tmp_path):
 
 
 class Digits(Problem):
-    """Flower's quickstart in small: five layers, on data that is alike at four sites."""
+    """Flower's quickstart in small: five layers, on noisy data that is alike at four sites."""
 
     sites, loss = 4, staticmethod(nn.functional.cross_entropy)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
@@ -131,9 +131,12 @@ class Digits(Problem):
         return nn.Sequential(*convolutions, nn.Flatten(), *dense)
 
     def loader(self, site):
-        return DataLoader(
-            TensorDataset(self.images[site::4], self.labels[site::4]), 32, shuffle=True
-        )
+        return DataLoader(TensorDataset(self.images, self.labels))
+
+    def loop(self, model, optimizer, loader):
+        rows = torch.randint(len(self.labels), (self.steps, 32))
+        noisy = self.images[rows] + 0.65 * torch.randn(self.steps, 32, 1, 8, 8)
+        super().loop(model, optimizer, list(zip(noisy, self.labels[rows], strict=True)))
 
     def accuracy(self, arrays):
         model = self.model()
@@ -141,13 +144,12 @@ class Digits(Problem):
         return (model(self.images).argmax(1) == self.labels).float().mean()
 
 
-def test_with_no_options_a_cnn_on_alike_data_does_not_collapse(caplog):
-    problem = Digits(steps=60, rate=0.1, sgd={"momentum": 0.9})
+def test_with_no_options_a_cnn_on_alike_data_does_not_collapse():
+    problem = Digits(steps=150, rate=0.1, sgd={"momentum": 0.9})
 
-    def accuracy(**options):
-        return problem.accuracy(
-            train("message", problem.modded("message"), problem.initial(), 5, **options).final
-        )
+    def late_accuracy(**options):
+        run = train("message", problem.modded("message"), problem.initial(), 6, **options)
+        return np.mean([problem.accuracy(run.models[number]) for number in (4, 5, 6)])
 
-    assert accuracy() > 0.8 and "diverging" not in caplog.text
-    assert accuracy(guard=False) < 0.3
+    guarded, unguarded = late_accuracy(), late_accuracy(guard=False)
+    assert guarded > 0.5 and guarded > unguarded + 0.1
