@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -442,3 +444,18 @@ def test_flowers_dp_mod_is_refused_on_either_side(order):
 def test_correct_gradients_needs_the_mod():
     with pytest.raises(ScaffoldError, match=r"mods=\[ScaffoldMod\(\)\]"):
         correct_gradients([np.zeros(1)])
+
+
+def test_the_mod_lets_go_of_the_model_before_it_makes_its_reply():
+    parameters = []
+
+    def loop(model, site, context):
+        descend(model, site)
+        parameters.append(weakref.ref(model.a))
+
+    gc.disable()  # a large model must not wait for the collector
+    try:
+        run_loop(loop, 2)
+    finally:
+        gc.enable()
+    assert len(parameters) == 8 and all(each() is None for each in parameters[1:])

@@ -3,6 +3,7 @@
 A step makes the same few torch calls however many tensors there are, and reads none on the host.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -30,7 +31,7 @@ class Corrector:
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
         self._gates: Count = 0.0
         self._guarded_steps: Count = 0.0
-        self._last: tuple[Optimizer, torch.Tensor, int] | None = None
+        self._last: tuple[weakref.ref[Optimizer], torch.Tensor, int] | None = None
 
     @property
     def tracked(self) -> list[Tracked]:
@@ -55,7 +56,7 @@ class Corrector:
         gate = self._gate(groups, count)
         for group, each in zip(groups, gradients, strict=True):
             group.correct(each, gate)
-        self._last = optimizer, gradients[-1][-1], gradients[-1][-1]._version
+        self._last = weakref.ref(optimizer), gradients[-1][-1], gradients[-1][-1]._version
         return True
 
     def result(self, names: dict[Tracked, str]) -> Training:
@@ -89,8 +90,11 @@ class Corrector:
             squares = sum(float(mean(name, lambda g: g.squares)) for name in starts)
             spread = max(squares - squared_norm(offset.values()), 0.0)
             training.anchors = AnchorSummary(to_arrays(starts, starts.values()), offset, spread)
-        self._groups.clear()  # their copies of the correction are needed no more
         return training
+
+    def release(self) -> None:
+        """Let go of the model and the sums, which the hooks' reference cycles would keep."""
+        self._known, self._groups, self._last = {}, {}, None
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
         """Made at the first step, since a trainer may move the model before it starts."""
@@ -116,7 +120,7 @@ class Corrector:
 
     def _corrected_already(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
         """Two optimisers may step on one backward pass."""
-        if not self._last or self._last[0] is optimizer:
+        if not self._last or self._last[0]() is optimizer:
             return False
         _, gradient, version = self._last
         return gradient._version == version and any(each.grad is gradient for each in parameters)

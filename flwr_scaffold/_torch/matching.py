@@ -52,6 +52,8 @@ class Matcher:
         if trace := self._correction.trace:
             trace.aliases = {each.name: name for each, name in names.items() if each.name != name}
         training = self._corrector.result(names)
+        self._corrector.release()
+        self._at_start.clear()
         trained = training.mean_gradient or names.values()
         training.start = {name: self._correction.model[name] for name in trained}
         training.end = {name: returned[name] for name in trained}

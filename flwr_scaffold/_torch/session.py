@@ -103,6 +103,7 @@ class Session:
             self._check_frozen_unchanged()
             training = corrector.result({each: each.name for each in corrector.tracked})
         stepped = {each.name: each.parameter for each in corrector.tracked}
+        corrector.release()
         training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
         training.end = to_arrays(stepped, stepped.values())
         training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties

@@ -45,7 +45,14 @@ def flat_zeros(parameters: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch
     The views have the parameters' strides, which keeps foreach on its fast path.
     """
     sizes = [parameter.numel() for parameter in parameters]
-    flat = torch.zeros(sum(sizes), dtype=wide(parameters[0]), device=parameters[0].device)
+    like = parameters[0].new_empty(0, dtype=wide(parameters[0]))
+    # NumPy asks for huge pages, which take half the time to fill.
+    on_cpu = like.is_cpu and sum(sizes)
+    flat = (
+        torch.from_numpy(np.zeros(sum(sizes), like.numpy().dtype))
+        if on_cpu
+        else like.new_zeros(sum(sizes))
+    )
     return flat, [
         piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
         if not each.is_contiguous()
