@@ -38,8 +38,9 @@ def aggregation(scratch: Path, rounds: int = 5) -> None:
             messages = strategy.configure_train(number, models[name], ConfigRecord(), grid)
             replies = [grid.app(each, node(grid, each)) for each in messages]
             start = time.perf_counter()
-            models[name], _ = strategy.aggregate_train(number, replies)
+            models[name], metrics = strategy.aggregate_train(number, replies)
             times[name] += [time.perf_counter() - start] * (number > 1)  # round 1 has no ledger yet
+            assert metrics.get("scaffold/accepted", 10) == 10
             del replies
     for name, seconds in times.items():
         ratio = statistics.median(map(operator.truediv, seconds, times["FedAvg"]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ServerAppComponents, ServerConfig, SimpleClientManager
@@ -161,3 +161,13 @@ def test_evaluate_fn_can_stop_the_run(api):
     assert list(run.models) == [0, 1, 2] and federation.asked(0, "train") == [1, 2]
     if api == "message":
         assert run.result.arrays["x"].numpy() == run.final["x"]
+
+
+def test_messages_may_go_to_the_app_without_being_pushed():
+    problem, strategy = Quadratic(), Scaffold()
+    grid = problem.modded("message")
+    contexts = {grid.context(site).node_id: grid.context(site) for site in range(4)}
+    arrays = ArrayRecord(problem.model().state_dict())
+    messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
+    replies = [grid.app(each, contexts[each.metadata.dst_node_id]) for each in messages]
+    assert strategy.aggregate_train(1, replies)[1]["scaffold/accepted"] == 4

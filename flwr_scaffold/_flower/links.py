@@ -89,7 +89,8 @@ class GridLink:
     def remember(self, messages: Iterable[Message]) -> None:
         """Note the ids of messages that someone else has pushed."""
         for message in messages:
-            self._recipients[message.metadata.message_id] = message.metadata.dst_node_id
+            if message_id := message.metadata.message_id:  # a test may call the app directly
+                self._recipients[message_id] = message.metadata.dst_node_id
 
     def _ordered(self, replies: Iterable[Message]) -> list[Message]:
         return sorted(replies, key=lambda reply: self._order.get(self.sender(reply), -1))
