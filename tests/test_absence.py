@@ -1,6 +1,8 @@
 """Sites that go away, nodes that will not enrol, rounds that nobody answers, and slow replies."""
 
+import gc
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from numpy.testing import assert_equal
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold._cli import main
 from flwr_scaffold.serverapp import Scaffold
+from flwr_scaffold.testing import InProcessGrid
 
 from .federation import Federation, Training, after, header, train
 from .problems import Network, Quadratic
@@ -186,3 +189,21 @@ def test_the_history_grows_with_the_cohort_and_not_with_the_members(tmp_path):
         return (folder / "history.jsonl").read_text().splitlines()[-1]
 
     assert len(line(200)) < len(line(4)) + 20
+
+
+def test_a_reply_leaves_memory_without_waiting_for_the_collector():
+    federation, replies = Q.modded("message"), []
+
+    class Watched(InProcessGrid):
+        def pull_messages(self, message_ids):
+            pulled = super().pull_messages(message_ids)
+            replies.extend(weakref.ref(each.content) for each in pulled)
+            return pulled
+
+    gc.disable()
+    try:
+        strategy, arrays = Scaffold(fraction_evaluate=0.0), ArrayRecord(Q.model().state_dict())
+        strategy.start(Watched(federation.app, 4), arrays, 2)
+        assert len(replies) == 12 and not any(each() is not None for each in replies)
+    finally:
+        gc.enable()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic_core
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
 from .._core.algorithm import Arrays, NDArray
@@ -107,9 +107,13 @@ class Encoder:
 
 
 def metrics_in(content: RecordDict) -> dict[str, Any]:
-    return {
-        name: each for record in content.metric_records.values() for name, each in record.items()
-    }
+    records = _records(content, MetricRecord).values()
+    return {name: each for record in records for name, each in record.items()}
+
+
+def _records(content: RecordDict, kind: type[P]) -> dict[str, P]:
+    """Flower's own views are reference cycles, which would keep every reply in memory a while."""
+    return {key: record for key, record in content.items() if isinstance(record, kind)}
 
 
 def size(content: RecordDict) -> int:
@@ -139,12 +143,12 @@ def from_list(parse: Parser[P], scalars: Mapping[str, Any], arrays: Iterable[NDA
 def from_content(parse: Parser[P], content: RecordDict) -> P:
     def split(fields: dict[str, Any]) -> Groups:
         return {
-            group: from_record(content.array_records[_record_key(group, fields["key"])])
+            group: from_record(_records(content, ArrayRecord)[_record_key(group, fields["key"])])
             for group in fields["names"]
             if fields["names"][group]
         }
 
-    record = content.config_records.get(HEADER)
+    record = _records(content, ConfigRecord).get(HEADER)
     return _decode(parse, record and record.get("header"), split)
 
 
