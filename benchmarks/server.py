@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
@@ -57,17 +58,18 @@ class Metered(InProcessGrid):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.peak, self.seconds_elsewhere = 0, 0.0
-        self._waiting: dict[str, Message] = {}
+        self._waiting: dict[str, Any] = {}  # serialised, as in the SuperLink
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        named = {str(message.metadata.dst_node_id): message for message in messages}
+        named = {str(each.metadata.dst_node_id): message_to_proto(each) for each in messages}
         self._waiting |= named
         return list(named)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         self.peak, start = max(self.peak, tracemalloc.get_traced_memory()[1]), time.perf_counter()
-        messages = [self._waiting.pop(each) for each in message_ids]
+        messages = [message_from_proto(self._waiting.pop(each)) for each in message_ids]
         replies = super().pull_messages(super().push_messages(messages))
+        del messages
         for reply in replies:
             reply.metadata.__dict__["_reply_to_message_id"] = str(reply.metadata.src_node_id)
         if tracemalloc.is_tracing():
@@ -82,6 +84,7 @@ def memory(scratch: Path) -> None:
         task = large.task(sites, momentum=0.9)
         grid = Metered(task.app(ScaffoldMod(anchors="off", state_dir=scratch)), sites)
         arrays = ArrayRecord(task.model.state_dict())
+        task.optimizer(task.model.parameters())  # torch imports much for its first one
         tracemalloc.start()
         Scaffold(fraction_evaluate=0.0).start(grid, arrays, 2)
         peak = max(grid.peak, tracemalloc.get_traced_memory()[1])

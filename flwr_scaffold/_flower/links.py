@@ -58,12 +58,8 @@ class GridLink:
 
         The SuperLink drops a reply when its node goes offline, so none may wait for another.
         """
-        self._recipients, largest = {}, 1
-        for message in messages:
-            largest = max(largest, wire.size(message.content))
-            for message_id in filter(None, self.grid.push_messages([message])):
-                self._recipients[message_id] = message.metadata.dst_node_id
-        pending, at_once = dict(self._recipients), int(_BYTES_IN_ONE_PULL // largest) or 1
+        at_once = int(_BYTES_IN_ONE_PULL // self._push(messages)) or 1
+        pending = dict(self._recipients)
         start = time.monotonic()
         while pending:
             waited, ids = time.monotonic() - start, list(pending)
@@ -91,6 +87,15 @@ class GridLink:
         for message in messages:
             if message_id := message.metadata.message_id:  # a test may call the app directly
                 self._recipients[message_id] = message.metadata.dst_node_id
+
+    def _push(self, messages: Iterable[Message]) -> int:
+        """Return the size of the largest."""
+        self._recipients, largest = {}, 1
+        for message in messages:
+            largest = max(largest, wire.size(message.content))
+            for message_id in filter(None, self.grid.push_messages([message])):
+                self._recipients[message_id] = message.metadata.dst_node_id
+        return largest
 
     def _ordered(self, replies: Iterable[Message]) -> list[Message]:
         return sorted(replies, key=lambda reply: self._order.get(self.sender(reply), -1))

@@ -55,21 +55,21 @@ def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> 
 
 def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
     """Take over what a subclass has done to the result. x moves by as much as the result did."""
-    new_x, new_result = {}, {}
+    unchanged, new_x, new_result = {}, {}, {}
     for name, old in model.result.items():
         if edited[name].shape != old.shape:
             raise ScaffoldError(f"The strategy changed the shape of {name!r}. Keep the model's.")
         if _same(new := cast_like(edited[name], old), old):
+            if model.x[name] is old:
+                unchanged[name] = new
             continue
         if layout.roles[name] == "frozen":
             raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
-        x = model.x[name]
-        new_x[name], new_result[name] = new if _same(x, old) else widen(x) - old + new, new
-    if not new_x:
-        return model
-    return replace(
-        model, x=_with(model.x, new_x, layout), result=_with(model.result, new_result, layout)
-    )
+        new_x[name] = new if _same(model.x[name], old) else widen(model.x[name]) - old + new
+        new_result[name] = new
+    # Flower holds the edited arrays anyway, so sharing them saves a copy of the model.
+    x, result = model.x | unchanged, model.result | unchanged
+    return replace(model, x=_with(x, new_x, layout), result=_with(result, new_result, layout))
 
 
 def _nesterov(
