@@ -50,6 +50,16 @@ def test_l5_stays_exact_and_the_optimum_is_reached(api, bits, kind, sgd):
     )
 
 
+def test_the_optimum_is_reached_where_weight_decay_keeps_c_from_zero(api, bits):
+    problem = Regression(sites=3, steps=3, batch_size=12, rate=0.08, sgd={"weight_decay": 0.4})
+    run = train(api, problem.modded(api), problem.initial(), 70, bits=bits)
+    inputs, targets = map(np.concatenate, zip(*map(problem.data, range(3)), strict=True))
+    inputs = np.c_[inputs, np.ones(24)]
+    ridge = inputs.T @ inputs / 12 + 0.4 * np.eye(inputs.shape[1])
+    optimum = np.linalg.solve(ridge, inputs.T @ targets[:, 0] / 12)
+    assert flat(run.final) == pytest.approx(optimum, abs=1e-8)
+
+
 class Wide(Slope):
     def model(self):
         return Point(200_000, torch.float32)

@@ -3,12 +3,13 @@
 A packed array is bytes: a scale for each 256 values, then the values as multiples of their scale.
 """
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 import xxhash
 
-from .algorithm import BLOCK, Arrays, NDArray, blocks, control_dtype
+from .algorithm import BLOCK, Arrays, NDArray, blocks, control_dtype, in_blocks, widen
 
 Bits = Literal[8, 4] | None
 Form = tuple[tuple[int, ...], np.dtype[Any]]
@@ -29,6 +30,30 @@ def decode(arrays: Arrays, bits: Bits, model: Arrays) -> Arrays:
     return {name: _unpack(array, bits, model[name]) for name, array in arrays.items()}
 
 
+def encode_control(
+    control: Arrays, bits: Bits, seed: str, model: Arrays
+) -> tuple[Arrays, dict[str, float]]:
+    """c + λx packed, and λ for each array.
+
+    Under an optimiser's weight decay, c tends to −λx and not to 0. Rounding c itself would then
+    keep the model from the optimum.
+    """
+    if not bits:
+        return control, {}
+    packed, decays = {}, {}
+    for name, array in control.items():
+        decays[name] = _fit_decay(array, model[name])
+        packed |= encode({name: np.asarray(array + decays[name] * widen(model[name]))}, bits, seed)
+    return packed, decays
+
+
+def decode_control(packed: Arrays, decays: dict[str, float], bits: Bits, model: Arrays) -> Arrays:
+    control = decode(packed, bits, model)
+    for name, decay in decays.items():
+        control[name] -= decay * widen(model[name])
+    return control
+
+
 def form(parameter: NDArray, bits: Bits) -> Form:
     """The shape and dtype in which the parameter's update or control travels."""
     dtype = control_dtype(parameter)
@@ -45,6 +70,16 @@ def step_norm(arrays: Arrays, bits: Bits) -> float:
         scales = np.abs(_grouped(array.reshape(-1))).max(1) / _levels(bits or 8)
         total += float(np.square(np.repeat(scales, _GROUP)[: array.size], dtype=float).sum())
     return float(np.sqrt(total))
+
+
+def _fit_decay(control: NDArray, parameter: NDArray) -> float:
+    """The λ that makes c + λx smallest."""
+    product = size = 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for c, x in in_blocks(control, widen(parameter)):
+            product, size = product + float(np.sum(c * x)), size + float(np.sum(x * x))
+    decay = -product / size if size else 0.0
+    return decay if math.isfinite(decay) else 0.0
 
 
 def _pack(array: NDArray, bits: int, seed: str) -> NDArray:

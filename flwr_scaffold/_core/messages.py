@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from .algorithm import Arrays
-from .codec import Bits
+from .codec import Bits, decode_control
 from .layout import Layout
 from .storage import digest, flatten
 
@@ -56,8 +56,13 @@ class Train(Instruction):
     guard: Guard
     fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
     version: str = ""  # names the c_i that the server has counted, if it has one
-    global_control: Payload = {}  # c
+    global_control: Payload = {}  # c, as it travels
+    decays: dict[str, float] = {}  # with `bits`, the λ for which c + λx was packed
     control: Payload = {}  # the ledger's c_i, only for a site that may be out of step
+
+    def decoded_control(self) -> Arrays:
+        """c, to the same bits on both sides."""
+        return decode_control(self.global_control, self.decays, self.bits, self.model)
 
 
 class SecureTrain(Train):

@@ -73,7 +73,7 @@ class LedgerControls(Ledger):
         members, report, instruction = state.members, round.report, round.instruction
         asked = {members.sites[site].node: site for site in round.cohort}
         waiting = dict(asked)
-        mean = codec.decode(instruction.global_control, instruction.bits, instruction.model)
+        mean = instruction.decoded_control()
         mean_norm = norm(mean.values())
         for node, reply in report.replies(in_order(answers, asked), asked):
             site = asked.get(node, reply.site)

@@ -59,11 +59,13 @@ def _instruction(state: State) -> Train:
         name: np.divide(total, weight, out=np.empty(total.shape, control_dtype(x[name])))
         for name, total in state.controls.total.items()
     }
+    packed, decays = codec.encode_control(mean, settings.bits, str(seed), x)
     return Train(
         ticket=uuid.uuid4().hex,
         round=state.round + 1,
         model=x,
-        global_control=codec.encode(mean, settings.bits, str(seed)),
+        global_control=packed,
+        decays=decays,
         controls=settings.controls,
         guard=_guard(state),
         bits=settings.bits,

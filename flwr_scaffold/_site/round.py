@@ -33,7 +33,7 @@ class SiteRound:
         self._source, control = _choose_control(instruction, state)
         self._lag = _lag(state, x) if self._source == "own" and anchors != "off" else None
         # Every local step adds c − c_i to its gradient.
-        mean = codec.decode(instruction.global_control, instruction.bits, x)
+        mean = instruction.decoded_control()
         self.correction = Correction(
             model=x,
             global_control=mean,
