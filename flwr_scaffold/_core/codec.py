@@ -40,7 +40,8 @@ def encode_control(
     """
     if not bits:
         return control, {}
-    packed, decays = {}, {}
+    packed: Arrays = {}
+    decays: dict[str, float] = {}
     for name, array in control.items():
         decays[name] = _fit_decay(array, model[name])
         packed |= encode({name: np.asarray(array + decays[name] * widen(model[name]))}, bits, seed)

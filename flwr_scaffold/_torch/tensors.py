@@ -47,7 +47,7 @@ def flat_zeros(parameters: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch
     sizes = [parameter.numel() for parameter in parameters]
     like = parameters[0].new_empty(0, dtype=wide(parameters[0]))
     # NumPy asks for huge pages, which take half the time to fill.
-    on_cpu = like.is_cpu and sum(sizes)
+    on_cpu = like.is_cpu and any(sizes)
     flat = (
         torch.from_numpy(np.zeros(sum(sizes), like.numpy().dtype))
         if on_cpu
