@@ -93,8 +93,7 @@ class Adaptive(Network):
         (Regression(sites=2), {}, "off: the model trains one matrix"),
         (Network(sites=2), {}, "on: the model trains more than one"),
         (Network(sites=2), {"guard": False}, "off: the run has guard=False"),
-        (Adaptive(sites=2), {}, "off: the sites use Adam"),
-        (Adaptive(sites=2), {"server_momentum": 0.7}, "on: the model trains more than one"),
+        (Adaptive(sites=2), {}, "on: the model trains more than one"),
     ],
 )
 def test_the_guard_is_chosen_and_announced(kind, problem, options, words, caplog):

@@ -14,7 +14,6 @@ from .storage import digest, flatten
 Payload = Annotated[Arrays, SkipValidation, Field(exclude=True, repr=False)]
 
 Init = Literal["gradient", "zeros"]
-Guard = Literal["on", "off", "unless-adam"]  # only the site knows its optimiser
 Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
 
 LONGEST_SITE_ID = 10_000  # characters
@@ -53,7 +52,7 @@ class Train(Instruction):
 
     task: Literal["train"] = "train"
     controls: bool
-    guard: Guard
+    guard: bool
     fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
     version: str = ""  # names the c_i that the server has counted, if it has one
     global_control: Payload = {}  # c, as it travels

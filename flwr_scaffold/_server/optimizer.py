@@ -31,7 +31,7 @@ def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> 
     trained, rate = layout.select(model.x, "trained"), settings.step_size
     ahead: Arrays = {}
     moments: Moments = {}
-    if settings.plain_step:
+    if settings.server_optimizer == "sgd" and not settings.server_momentum:
         moves = mean.take_update(trained, rate)
     elif settings.server_optimizer == "adam":
         moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate)

@@ -9,7 +9,7 @@ import xxhash
 
 from .._core import codec
 from .._core.algorithm import CohortMean, control_dtype, squared_norm
-from .._core.messages import Guard, Train, Trained
+from .._core.messages import Train, Trained
 from . import optimizer
 from .exchange import Answers, Link, Requests
 from .members import sample
@@ -74,15 +74,13 @@ def _instruction(state: State) -> Train:
     )
 
 
-def _guard(state: State) -> Guard:
-    """A network collapses unguarded, except under local Adam with the plain server step."""
+def _guard(state: State) -> bool:
+    """Unguarded, a network may collapse, whatever the local optimiser."""
     settings = state.settings
-    if settings.guard != "auto" or not settings.controls:
-        return "on" if settings.guard and settings.controls else "off"
+    if settings.guard != "auto":
+        return settings.guard and settings.controls
     trained = state.layout.select(state.model.x, "trained")
-    if sum(array.ndim > 1 for array in trained.values()) <= 1:
-        return "off"
-    return "unless-adam" if settings.plain_step else "on"
+    return settings.controls and sum(array.ndim > 1 for array in trained.values()) > 1
 
 
 def _readings(state: State, round: Round) -> dict[str, float]:

@@ -119,7 +119,7 @@ class Run:
         readings = rounds.step(state, round)
         self._alarm.observe(round.number, readings, report.overflowed)
         if report.accepted and state.settings.controls:
-            self._announce_guard(round, "correction-kept" in readings)
+            self._announce_guard(round)
         return {f"scaffold/{name}": value for name, value in readings.items()}
 
     def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> None:
@@ -192,8 +192,8 @@ class Run:
             time.sleep(1)
             members.refresh(link.nodes())
 
-    def _announce_guard(self, round: Round, guarded: bool) -> None:
-        settings, layout = self.state.settings, self.state.layout
+    def _announce_guard(self, round: Round) -> None:
+        settings, layout, guarded = self.state.settings, self.state.layout, round.instruction.guard
         decided = layout.declared or round.number > 1  # under the mod, round 1 has no correction
         if guarded == self._guarded or not decided:
             return
@@ -202,10 +202,8 @@ class Run:
             reason = f"the run has guard={settings.guard}"
         elif guarded:
             reason = "the model trains more than one matrix"
-        elif round.instruction.guard == "off":
-            reason = "the model trains one matrix at most"
         else:
-            reason = "the sites use Adam, and the server's step is plain"
+            reason = "the model trains one matrix at most"
         logger.info("The guard is %s: %s.", "on" if guarded else "off", reason)
 
     def _save(self) -> None:

@@ -43,10 +43,6 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
         """η_g. Adam moves every weight by about this much, so it cannot share SGD's default."""
         return self.server_learning_rate or (0.01 if self.server_optimizer == "adam" else 1.0)
 
-    @property
-    def plain_step(self) -> bool:
-        return self.server_optimizer == "sgd" and not self.server_momentum
-
     @field_validator("state_dir", mode="before")
     @classmethod
     def _not_empty(cls, folder: object) -> object:

@@ -39,7 +39,7 @@ class GradientCorrector:
             mean_gradient=means if correction.enabled else {},
             start={name: correction.model[name] for name in means},
             end={name: returned[name] for name in means},
-            gate=None if correction.guard == "off" else min(self._gates / self.steps, 1.0),
+            gate=min(self._gates / self.steps, 1.0) if correction.guard else None,
         )
 
     def _named(self, gradients: Mapping[str, Any] | Sequence[Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class GradientCorrector:
     def _gate(self, draws: Arrays) -> float:
         """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), as in `_torch.corrector`."""
         own = {name: each for name, each in self._correction.control.items() if name in draws}
-        if self._correction.guard == "off" or not (size := squared_norm(own.values())):
+        if not self._correction.guard or not (size := squared_norm(own.values())):
             return 1.0
         product = sum(float(np.vdot(draws[name], control)) for name, control in own.items())
         return min(max(product / size, 0.0), 1.0)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._core.algorithm import Arrays, NDArray
-from .._core.messages import Guard
 from .state import AnchorSummary
 from .trace import Trace
 
@@ -18,7 +17,7 @@ class Correction:
     global_control: Arrays  # c
     control: Arrays  # the site's own c_i, in the order in which it trained them
     enabled: bool  # false with controls=False
-    guard: Guard
+    guard: bool
     keeps_anchors: bool = False
     trace: Trace | None = None
 

@@ -15,7 +15,7 @@ from .._core.errors import ScaffoldError
 from .._site.state import AnchorSummary
 from .._site.training import Correction, Training
 from .group import Count, Group, Tracked
-from .hooks import is_adam, parameters_of, plain_sgd_rates
+from .hooks import parameters_of, plain_sgd_rates
 from .tensors import to_array, to_arrays, to_tensor, wide
 
 
@@ -104,9 +104,7 @@ class Corrector:
                 self._known[parameter] = self._track(parameter, rates.get(parameter))
             if tracked := self._known[parameter]:
                 alike[parameter.device, wide(parameter)].append(tracked)
-        guard = self._correction.guard
-        guarded = guard == "on" or (guard == "unless-adam" and not is_adam(optimizer))
-        return [Group(tracked, self._correction, guarded) for tracked in alike.values()]
+        return [Group(tracked, self._correction) for tracked in alike.values()]
 
     def _track(self, parameter: torch.Tensor, rate: float | None) -> Tracked | None:
         if (name := self._name_of(parameter)) is None:
@@ -139,7 +137,7 @@ class Corrector:
 
     def _gate(self, groups: list[Group], count: Count) -> torch.Tensor | None:
         """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1): a control that γ does not bear out stops pushing."""
-        if not groups[0].guarded:
+        if not self._correction.guard:
             return None
         gate = None
         if size := sum(group.squared_control for group in groups):

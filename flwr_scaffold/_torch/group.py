@@ -24,8 +24,8 @@ class Tracked:
 class Group:
     """The parameters of one step that share a device and a precision, and their sums."""
 
-    def __init__(self, tracked: list[Tracked], correction: Correction, guarded: bool) -> None:
-        self.tracked, self.guarded = tracked, guarded
+    def __init__(self, tracked: list[Tracked], correction: Correction) -> None:
+        self.tracked, guarded = tracked, correction.guard
         self.count: Count = 0.0
         self._parameters = [each.parameter for each in tracked]
         self._starts = [each.start for each in tracked if each.start is not None]

@@ -45,11 +45,6 @@ def is_private(optimizer: Any) -> bool:
     return optimizer is not None
 
 
-def is_adam(optimizer: Optimizer) -> bool:
-    """Adam, AdamW and their kin, from torch or elsewhere."""
-    return all("betas" in group for group in optimizer.param_groups)
-
-
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
 
