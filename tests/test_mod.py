@@ -201,6 +201,16 @@ def two_on_one_gradient(model, site, context):
     descend(model, site, SGD(model.parameters(), 0.01), SGD(model.parameters(), 0.01))
 
 
+def sharing(first):
+    """One optimiser has both parameters, and the other has one of them too."""
+
+    def loop(model, site, context):
+        both, one = SGD(model.parameters(), 0.02), SGD([model.a if first else model.b], 0.005)
+        descend(model, site, *([one, both] if first else [both, one]))
+
+    return loop
+
+
 def wrapped(wrap):
     def loop(model, site, context):
         descend(outer := wrap(model), site)
@@ -258,6 +268,8 @@ def beside_another_thread(model, site, context):
 LOOPS = {
     "alternating": alternating,
     "two on one gradient": two_on_one_gradient,
+    "a part, then the whole": sharing(first=True),
+    "the whole, then a part": sharing(first=False),
     "data parallel": wrapped(nn.DataParallel),
     "compiled": wrapped(lambda model: torch.compile(model, backend="eager")),
     "kept across rounds": kept_across_rounds,

@@ -3,7 +3,6 @@
 A step makes the same few torch calls however many tensors there are, and reads none on the host.
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -18,6 +17,8 @@ from .group import Count, Group, Tracked
 from .hooks import parameters_of, plain_sgd_rates
 from .tensors import to_array, to_arrays, to_tensor, wide
 
+_MARK = "_scaffold_corrected"
+
 
 class Corrector:
     """Turns each gradient γ into γ + t·(c − c_i). Without the guard, t is 1."""
@@ -31,7 +32,6 @@ class Corrector:
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
         self._gates: Count = 0.0
         self._guarded_steps: Count = 0.0
-        self._last: tuple[weakref.ref[Optimizer], torch.Tensor, int] | None = None
 
     @property
     def tracked(self) -> list[Tracked]:
@@ -39,13 +39,14 @@ class Corrector:
 
     def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
         """Return whether the optimiser trains any of the global model."""
-        parameters = parameters_of(optimizer)
+        own = parameters_of(optimizer)
+        parameters = [each for each in own if not _corrected_by_another(each.grad, optimizer)]
         if all(parameter.grad is None for parameter in parameters):
-            return False
+            return len(parameters) < len(own)
         if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
             groups = self._groups[key] = self._make_groups(optimizer, parameters)
-        if not groups or self._corrected_already(optimizer, parameters):
-            return bool(groups)
+        if not groups:
+            return False
         count = 1.0 if taken is None else taken
         if not self._correction.enabled:
             for group in groups:
@@ -56,7 +57,8 @@ class Corrector:
         gate = self._gate(groups, count)
         for group, each in zip(groups, gradients, strict=True):
             group.correct(each, gate)
-        self._last = weakref.ref(optimizer), gradients[-1][-1], gradients[-1][-1]._version
+            for gradient in each:
+                vars(gradient)[_MARK] = id(optimizer), gradient._version
         return True
 
     def result(self, names: dict[Tracked, str]) -> Training:
@@ -94,7 +96,7 @@ class Corrector:
 
     def release(self) -> None:
         """Let go of the model and the sums, which the hooks' reference cycles would keep."""
-        self._known, self._groups, self._last = {}, {}, None
+        self._known, self._groups = {}, {}
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
         """Made at the first step, since a trainer may move the model before it starts."""
@@ -115,13 +117,6 @@ class Corrector:
             start = parameter.detach() if x is None else to_tensor(x).to(parameter)
             start = start.to(wide(parameter), copy=x is None)
         return Tracked(parameter, name, start, rate)
-
-    def _corrected_already(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
-        """Two optimisers may step on one backward pass."""
-        if not self._last or self._last[0]() is optimizer:
-            return False
-        _, gradient, version = self._last
-        return gradient._version == version and any(each.grad is gradient for each in parameters)
 
     def _record(
         self, groups: list[Group], gradients: list[list[torch.Tensor]], taken: torch.Tensor | None
@@ -147,6 +142,14 @@ class Corrector:
         self._gates += share * count if isinstance(count, torch.Tensor) else share
         self._guarded_steps += count
         return gate
+
+
+def _corrected_by_another(gradient: torch.Tensor | None, optimizer: Optimizer) -> bool:
+    """Optimisers that share a parameter may step on one backward pass."""
+    if gradient is None or not (mark := vars(gradient).get(_MARK)):
+        return False
+    corrected_by, version = mark
+    return bool(corrected_by != id(optimizer) and version == gradient._version)
 
 
 def never_stepped() -> ScaffoldError:
