@@ -471,3 +471,14 @@ def test_the_mod_lets_go_of_the_model_before_it_makes_its_reply():
     finally:
         gc.enable()
     assert len(parameters) == 8 and all(each() is None for each in parameters[1:])
+
+
+def test_a_parameter_that_changes_before_its_first_step_is_named(caplog):
+    def loop(model, site, context):
+        model.b.data += 1e-3
+        descend(model, site)
+
+    assert list(
+        run_loop(loop, 2, initial={"a": np.ones((1, 1)), "b": np.zeros((1, 1))}).strategy.control
+    ) == ["a"]
+    assert "'b' took steps with no correction" in caplog.text

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._core.algorithm import Arrays, NDArray, squared_norm, widen
-from .._core.errors import ScaffoldError, logger
+from .._core.errors import ScaffoldError, logger, shorten
 from .._core.storage import fingerprint
 from .._site.training import Correction, Training
 from .corrector import Corrector
@@ -41,7 +41,8 @@ class Matcher:
             yield
 
     def result(self, returned: Arrays) -> Training:
-        names, ties = self._names_at_end(returned)
+        index = _Index(returned)
+        names, ties = self._names_at_end(returned, index)
         if not names:
             raise ScaffoldError(
                 "None of the parameters that were trained can be found in the arrays that the "
@@ -49,6 +50,7 @@ class Matcher:
             )
         for tracked in self._corrector.tracked:
             self._check(tracked, names.get(tracked))
+        self._warn_of_strangers(index)
         if trace := self._correction.trace:
             trace.aliases = {each.name: name for each, name in names.items() if each.name != name}
         training = self._corrector.result(names)
@@ -77,9 +79,11 @@ class Matcher:
         self._given.add(candidates[0])
         return candidates[0]
 
-    def _names_at_end(self, returned: Arrays) -> tuple[dict[Tracked, str], dict[str, str]]:
+    def _names_at_end(
+        self, returned: Arrays, index: "_Index"
+    ) -> tuple[dict[Tracked, str], dict[str, str]]:
         """The names of the controls, and the arrays that are tied to those."""
-        index, model = _Index(returned), self._correction.model
+        model = self._correction.model
         certain: dict[tuple[str, ...], list[Tracked]] = defaultdict(list)
         by_start_alone: dict[tuple[str, ...], list[Tracked]] = defaultdict(list)
         for tracked in self._corrector.tracked:
@@ -108,6 +112,16 @@ class Matcher:
             elif len(claimants) == len(free):
                 names |= _share_out(claimants, {name: returned[name] for name in free})
         return {each: names[each] for each in self._corrector.tracked if each in names}, ties
+
+    def _warn_of_strangers(self, returned: "_Index") -> None:
+        strangers = [each for each, candidates in self._at_start.items() if not candidates]
+        if names := sorted({name for each in strangers for name in returned.equal_to(each)}):
+            logger.warning(
+                "%s took steps with no correction, having been changed or copied before an "
+                "optimiser's first step. That is right for a personal head. Otherwise train the "
+                "received weights themselves, and clip or decay them after the step.",
+                shorten(", ".join(map(repr, names))),
+            )
 
     def _check(self, tracked: Tracked, name: str | None) -> None:
         """The correction that a parameter got must be the one for the name that it ends with."""
