@@ -482,3 +482,14 @@ def test_a_parameter_that_changes_before_its_first_step_is_named(caplog):
         run_loop(loop, 2, initial={"a": np.ones((1, 1)), "b": np.zeros((1, 1))}).strategy.control
     ) == ["a"]
     assert "'b' took steps with no correction" in caplog.text
+
+
+def test_a_copy_that_equals_the_weights_at_first_is_not_tied_for_good():
+    def loop(model, site, context):
+        warming_up = not model.a.any()
+        descend(model, site, SGD([model.a], 0.02))
+        model.b.data.lerp_(model.a.data, 1.0 if warming_up else 0.5)
+
+    run = run_loop(loop, 40)
+    assert not run.total("rejected") and run.models[2]["a"] != run.models[2]["b"]
+    assert flat(run.final) == pytest.approx([47 / 15] * 2, abs=1e-6)

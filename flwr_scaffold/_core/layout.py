@@ -1,6 +1,6 @@
 """The part that each of the model's arrays plays."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Literal
 
 from pydantic import BaseModel
@@ -25,7 +25,11 @@ class Layout(BaseModel):
     def unknown(cls, names: Iterable[str]) -> "Layout":
         return cls(roles=dict.fromkeys(names, "buffer"), declared=False)
 
-    def learn(self, trained: Iterable[str], ties: dict[str, str]) -> None:
+    def learn(self, trained: Collection[str], buffers: Iterable[str], ties: dict[str, str]) -> None:
+        """The mod sees a tie by its values alone, so one holds until a reply shows otherwise."""
+        for name in [*trained, *buffers]:
+            if self.ties.pop(name, None) is not None:
+                self.roles[name] = "buffer"
         self.roles.update(dict.fromkeys(trained, "trained"))
         self.roles.update(dict.fromkeys(ties, "tied"))
         self.ties |= ties

@@ -62,7 +62,8 @@ def check_update(
     reply: Trained, model: Arrays, layout: Layout, bits: codec.Bits, controls: bool
 ) -> Arrays:
     """Check names, shapes and dtypes. Return the arrays that the site has trained."""
-    trainable = layout.select(model, "trained") if layout.declared else _untied(model, layout)
+    trainable = layout.select(model, "trained") if layout.declared else model
+    changeable = layout.select(model, "trained", "buffer") if layout.declared else model
     named = reply.delta if controls else reply.moves
     trained = {name: array for name, array in trainable.items() if name in named}
     _check_floats(trained)
@@ -73,16 +74,14 @@ def check_update(
         raise RejectedError(f"It does not say what it trained. {_REWRITTEN}")
     buffers = {
         name: (array.shape, array.dtype)
-        for name, array in _untied(model, layout).items()
+        for name, array in changeable.items()
         if name in reply.buffers and name not in trained
     }
     _check_forms("buffer", reply.buffers, buffers)
     for name, first in reply.ties.items():
         known = layout.ties.get(name) == first
         new = not layout.declared and layout.roles.get(name) == "buffer" and first in trained
-        if not (
-            known or (new and name not in trained and np.array_equal(model[name], model[first]))
-        ):
+        if name in trained or not (known or (new and np.array_equal(model[name], model[first]))):
             raise RejectedError(f"It ties {name!r} to {first!r}, unlike the others. {_SAME_MODEL}")
     return trained
 
@@ -129,10 +128,6 @@ def _fits(layout: Layout, model: Arrays, *, rename: bool) -> bool:
         and set(layout.ties.values()) <= set(layout.roles) - tied
         and all(np.array_equal(named[name], named[first]) for name, first in layout.ties.items())
     )
-
-
-def _untied(model: Arrays, layout: Layout) -> Arrays:
-    return layout.select(model, "trained", "buffer")
 
 
 def _check_floats(trained: Arrays) -> None:

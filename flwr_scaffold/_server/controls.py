@@ -125,7 +125,7 @@ class LedgerControls(Ledger):
         self.enter(
             site, Entry(weight=weight, version=reply.version, squared_norm=size), control, before
         )
-        state.layout.learn(trained, reply.ties)
+        state.layout.learn(trained, reply.buffers, reply.ties)
         pieces: dict[str, Iterable[NDArray]] = {
             name: blocks(moves[name])
             if name in moves

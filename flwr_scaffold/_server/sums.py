@@ -212,7 +212,7 @@ def _take_in(state: State, round: Round, total: Summand, sites: list[str]) -> No
     moves = {
         name: total.arrays[f"move/{name}"] / weight for name in x if total.peaks[f"move/{name}"]
     }
-    state.layout.learn(trained, {})
+    state.layout.learn(trained, [], {})
     round.mean.add(
         weight,
         {name: blocks(np.asarray(moves[name])) for name in trained if name in moves},
