@@ -262,8 +262,8 @@ class Scaffold(StrategyBase, FedAvg):
         before = list(run.state.model.result.values())
         with run.ending():
             arrays, metrics = aggregate(server_round, replies)
-            run.commit(before if arrays is None else self._arrays(arrays), metrics or {})
-        return arrays, metrics
+            counts = run.commit(before if arrays is None else self._arrays(arrays), metrics or {})
+        return arrays if counts else self._result(), metrics
 
     def _open_on(self, arrays: ArrayRecord) -> Run:
         if not (isinstance(arrays, ArrayRecord) and arrays):

@@ -70,6 +70,22 @@ def editing(api, edit):
     return Editing
 
 
+def test_a_subclass_changes_nothing_in_a_round_without_a_reply(api):
+    federation = Q.federation(api)
+    federation.lose(lambda _, number: number == 2)
+    run = train(api, federation, START, 3, kind=editing(api, lambda x: x / 2))
+    assert run.models[1]["x"] == run.models[2]["x"] == federation.models[3]["x"] != 0
+
+
+def test_a_subclass_changes_nothing_in_the_rounds_that_a_resume_passes_over(tmp_path):
+    def final(rounds, folder):
+        strategy = editing("message", lambda x: x / 2)(fraction_evaluate=0.0, state_dir=folder)
+        result = strategies.Strategy.start(strategy, Q.federation("message"), record(), rounds)
+        return result.arrays["x"].numpy()
+
+    assert final(2, tmp_path) != final(3, tmp_path) == final(3, None)
+
+
 @pytest.mark.parametrize("options", [{}, {"server_momentum": 0.5, "average": True}], ids=str)
 def test_the_checkpoint_holds_what_a_subclass_returns(api, options, tmp_path):
     options = {"kind": editing(api, lambda x: x / 2), **options}

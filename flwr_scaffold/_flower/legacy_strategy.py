@@ -205,8 +205,8 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
         before = list(run.state.model.result.values())
         with run.ending():
             parameters, metrics = aggregate(server_round, results, failures)
-            run.commit(_arrays(parameters) if parameters else before, metrics)
-        return parameters, metrics
+            counts = run.commit(_arrays(parameters) if parameters else before, metrics)
+        return parameters if counts else self._result(), metrics
 
     def _result(self) -> Parameters:
         return ndarrays_to_parameters(list(self._run.state.model.result.values()))

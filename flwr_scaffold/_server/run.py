@@ -122,17 +122,21 @@ class Run:
             self._announce_guard(round)
         return {f"scaffold/{name}": value for name, value in readings.items()}
 
-    def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> None:
-        """End the round with the model and the metrics that the strategy has returned."""
+    def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> bool:
+        """End the round with the model and the metrics that the strategy has returned.
+
+        Return whether that model counts. A round without a reply changes nothing.
+        """
         if not (round := self.round):
-            return
+            return False
         if self.state.round != round.number:
             raise ScaffoldError(
                 "The subclass aggregates by itself, which loses the controls. Call the same "
                 "method of super(), and change what that returns."
             )
         report = round.report
-        self._adopt(model)
+        if report.accepted:
+            self._adopt(model)
         self.round = None
         sites = {"accepted": report.accepted, "repaired": report.repaired, "missed": report.missed}
         self.record(round.number, "train", metrics, **sites)
@@ -148,6 +152,7 @@ class Run:
                     f"No site has given a usable reply since round {self._last_reply}. Mend the "
                     f"cause: with a state_dir, a rerun goes on from there.{explain(self._causes)}"
                 )
+        return bool(report.accepted)
 
     def silence(self) -> dict[str, int]:
         """The rounds since each member was heard."""
