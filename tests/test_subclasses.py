@@ -187,3 +187,15 @@ def test_messages_may_go_to_the_app_without_being_pushed():
     messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
     replies = [grid.app(each, contexts[each.metadata.dst_node_id]) for each in messages]
     assert strategy.aggregate_train(1, replies)[1]["scaffold/accepted"] == 4
+
+
+def test_a_subclass_that_changes_the_model_in_a_message_is_refused():
+    class Personal(Scaffold):
+        def configure_train(self, server_round, *given):
+            messages = super().configure_train(server_round, *given)
+            for message in messages if server_round > 1 else []:
+                message.content["arrays"] = ArrayRecord({"x": Array(np.full(1, 7.0))})
+            return messages
+
+    with pytest.raises(ScaffoldError, match="changed the model in the message"):
+        train("message", Q.in_numpy("message"), START, 12, kind=Personal)

@@ -53,6 +53,7 @@ class Train(Instruction):
     task: Literal["train"] = "train"
     controls: bool
     guard: bool
+    model_digest: str = ""  # y − x means nothing if the site starts from another x
     fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
     version: str = ""  # names the c_i that the server has counted, if it has one
     global_control: Payload = {}  # c, as it travels

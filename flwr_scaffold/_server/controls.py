@@ -7,6 +7,7 @@ control that the site must hold, and a reply counts only if it leads to the cont
 import math
 import uuid
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from .._core.algorithm import (
 )
 from .._core.errors import logger
 from .._core.messages import Enrolled, Train, Trained
+from .._core.storage import digest
 from . import checks
 from .checks import NotFiniteError, RejectedError
 from .exchange import Answers, Requests, in_order
@@ -57,12 +59,14 @@ class LedgerControls(Ledger):
         round.instruction.ticket = uuid.uuid4().hex
         whole, layout = round.instruction.model, state.layout
         part = layout.select(whole, "trained", "buffer") if layout.declared else whole
+        digest_of = cache(lambda is_whole: digest(whole if is_whole else part))
 
         def instruction(site: str) -> Train:
             connection, version = state.members.connections[site], self._version(site)
             own = {
                 "version": version,
                 "model": whole if connection.whole_model else part,
+                "model_digest": digest_of(connection.whole_model),
                 "control": self.read(version) if version and not connection.in_step else {},
             }
             return round.instruction.model_copy(update=own)

@@ -16,6 +16,7 @@ from .._core.algorithm import (
     widen,
     zero_control,
 )
+from .._core.errors import ScaffoldError
 from .._core.messages import Source, Train, Trained
 from .._core.storage import digest
 from .state import SiteState, Store, load_state, save_state
@@ -28,6 +29,7 @@ class SiteRound:
         """`steps` is K, if it is known ahead."""
         self._instruction, self._store = instruction, store
         x, controls = instruction.model, instruction.controls
+        _check_model(instruction)
         state = load_state(store) if controls else None
         # c_i is the control that the server has counted, which the site may no longer hold.
         self._source, control = _choose_control(instruction, state)
@@ -125,6 +127,14 @@ def start_trace(
     size = 2 * sum(array.size * max(array.itemsize, 4) for array in trained.values())
     expected = steps or (state.steps if state else 1)  # an unseen loop is like the last
     return Trace.create(store.folder, expected, size)
+
+
+def _check_model(instruction: Train) -> None:
+    if digest(instruction.model) != instruction.model_digest:
+        raise ScaffoldError(
+            "A subclass or a mod changed the model in the message. All sites must start from the "
+            "server's: change the arrays before you pass them to super()."
+        )
 
 
 def _choose_control(instruction: Train, state: SiteState | None) -> tuple[Source, Arrays]:
