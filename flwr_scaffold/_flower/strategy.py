@@ -53,7 +53,7 @@ class StrategyBase:
     def retire(self, site: str | int) -> None:
         """Take a site out of c, and out of the run, for good.
 
-        Call it from ``evaluate_fn``, or before starting or resuming a run.
+        Call it from ``evaluate_fn``, or before resuming a run.
         """
         if self._opened:
             self._retire(self._opened, str(site))
