@@ -32,6 +32,14 @@ def test_a_site_that_leaves_goes_dormant(api, caplog, tmp_path, capsys):
     assert "3    dormant" in capsys.readouterr().out.replace("     d", "    d")
 
 
+def test_a_site_that_has_earned_more_patience_is_named_while_its_control_pulls(caplog):
+    federation = Q.in_numpy("message")
+    context = federation.context(3)
+    leave, back = (lambda _: federation.disconnect(3)), (lambda _: federation.reconnect(context))
+    run = train("message", federation, START, 20, after({1: leave, 8: back, 9: leave}))
+    assert not run.total("dormant") and caplog.text.count("Silent for 5 rounds: '3'") == 2
+
+
 @pytest.mark.parametrize("retire_after", [None, 3])
 def test_a_site_that_enrols_and_never_answers_is_asked_less_and_less(api, retire_after):
     federation = Q.federation(api)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import xxhash
 
-from .._core.errors import logger
+from .._core.errors import logger, shorten
 
 _PATIENCE = 10  # silent rounds before a site goes dormant, at the least
+_NOTICE = 5  # silent rounds before the log says so
 _LONGEST_WAIT = 32  # rounds between tries
 
 
@@ -144,11 +145,13 @@ class Members:
 
     def count_silence(self, server_round: int, missed: Collection[str]) -> list[str]:
         """End a round. Return the sites that go dormant."""
-        awake, missed, gone = set(self.awake()), set(missed), []
+        awake, missed, gone, quiet = set(self.awake()), set(missed), [], []
         for site, member in sorted(self.sites.items()):
             if member.last_heard == server_round or (site in awake and site not in missed):
                 continue
             member.silent += 1
+            if not member.dormant and member.silent == _NOTICE:
+                quiet.append(site)
             if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
                 logger.warning(
                     "Site %r is dormant after %d silent rounds: the model now fits the other "
@@ -160,6 +163,14 @@ class Members:
                 gone.append(site)
             if member.dormant and site in missed:
                 self.postpone(member.node, server_round)
+        if quiet:
+            logger.warning(
+                "Silent for %d rounds: %s. An old control pulls the model until its site answers "
+                "or goes dormant. Retire a site that has left, and take smaller steps if it is "
+                "seldom online.",
+                _NOTICE,
+                shorten(", ".join(map(repr, quiet))),
+            )
         return gone
 
     def drop_silent(self, limit: int) -> list[str]:
