@@ -312,3 +312,18 @@ def test_what_cannot_work_says_so():
     with pytest.raises(ValueError, match="keeps no anchors"):
         ScaffoldMod(anchors="full", **SECURE)
     assert Scaffold(**SECURE).fraction_evaluate == 0  # its metrics would travel in the clear
+
+
+def test_a_site_that_a_fresh_sum_leaves_out_is_named_and_then_costs_one_more_try(caplog):
+    federation, tries = problem_q().federation(), []
+
+    def respond(site, message, context):
+        if (asked := header(message)).get("task") == "sum":
+            tries.extend([asked["round"]] * (site == 0))
+            if site == 3 and asked["round"] > 1:
+                return None
+        return federation.handle(message, context)
+
+    federation.respond = respond
+    run_securely(federation, 4, after({1: lambda _: federation.restart(1)}))
+    assert caplog.text.count("Site '3' missed a fresh sum") == 1 and tries.count(4) == 2

@@ -131,7 +131,7 @@ class SumControls:
             if found := self._sum(state, round, waiting, drop_outs, hides_all, afresh=True):
                 groups.append(found)
                 waiting -= found[1].keys()
-            waiting -= {site for site, count in drop_outs.items() if count >= _MOST_DROP_OUTS}
+            waiting -= {site for site, count in drop_outs.items() if count >= self._patience(site)}
             if len(waiting - self._admitted) < FEWEST_SITES:
                 waiting &= self._admitted
             if len(waiting) < FEWEST_SITES:
@@ -139,12 +139,20 @@ class SumControls:
         if waiting or not groups:
             logger.warning("The controls could not be summed afresh. The next round tries again.")
             return
+        for site in sorted(self._ids.keys() - set(round.report.accepted)):
+            logger.warning(
+                "Site %r missed a fresh sum: the model fits the others until it answers.", site
+            )
         self.total, self.weight, self.squared_norms = {}, 0.0, 0.0
         self._ids, self._stale = {}, False
         for found in groups:
             self._count(*found)
         self._admitted |= self._ids.keys()
         logger.info("Summed the controls of %d sites afresh.", len(self._ids))
+
+    def _patience(self, site: str) -> int:
+        """Each try makes all sites train again, which one that is out of T is not worth."""
+        return _MOST_DROP_OUTS if site in self._ids or not self._ids else 1
 
     def _sum(
         self,
