@@ -492,4 +492,4 @@ def test_a_copy_that_equals_the_weights_at_first_is_not_tied_for_good():
 
     run = run_loop(loop, 40)
     assert not run.total("rejected") and run.models[2]["a"] != run.models[2]["b"]
-    assert flat(run.final) == pytest.approx([47 / 15] * 2, abs=1e-6)
+    assert run.final == pytest.approx({"a": 47 / 15, "b": 47 / 15}, abs=1e-6)
