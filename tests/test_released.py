@@ -60,12 +60,14 @@ def recorded(api, case):
     return json.loads((RELEASE / "results.json").read_text())[f"{api}, {case}"]
 
 
-def assert_same(run, expected, case):
-    rounding = 1e-4 if isinstance(CASES[case][0], Network) else 1e-11
+def assert_same(run, expected, problem):
+    rounding = 1e-4 if isinstance(problem, Network) else 1e-11
     found = summarise(run)
     assert_allclose(found["model"], expected["model"], rtol=rounding, atol=rounding)
     assert found["metrics"].keys() == expected["metrics"].keys()
     for number, metrics in expected["metrics"].items():
+        # A header's length is part of the traffic, and no result.
+        metrics = {name: each for name, each in metrics.items() if "/bytes-" not in name}
         shared = {name: found["metrics"][number][name] for name in metrics}
         silence = "scaffold/rounds-since-heard"
         assert shared.pop(silence) == metrics.pop(silence)
@@ -75,12 +77,12 @@ def assert_same(run, expected, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_run_and_its_resume_give_the_released_results(api, case, tmp_path):
     for rounds, expected in zip((4, 7), recorded(api, case), strict=True):
-        assert_same(run_case(api, case, tmp_path, rounds), expected, case)
+        assert_same(run_case(api, case, tmp_path, rounds), expected, CASES[case][0])
 
 
 def test_a_released_folder_resumes(api, tmp_path):
     folder = shutil.copytree(RELEASE / api, tmp_path / "state")
-    assert_same(run_case(api, "guard", folder, 7), recorded(api, "guard")[1], "guard")
+    assert_same(run_case(api, "guard", folder, 7), recorded(api, "guard")[1], CASES["guard"][0])
 
 
 def test_a_released_sites_state_opens_whole(tmp_path):
