@@ -12,7 +12,7 @@ from ._core.errors import ScaffoldError
 from ._core.layout import is_positional
 from ._report.stored import StoredRun
 from ._report.table import compare, describe
-from ._server import checkpoint
+from ._server.stored import checkpoint
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

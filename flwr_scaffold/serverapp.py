@@ -2,32 +2,44 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from os import PathLike
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
 from ._core.algorithm import NDArray
-from ._core.codec import Bits
 from ._core.errors import ScaffoldError, logger
-from ._core.messages import Init, Trained
+from ._core.messages import TrainReply
 from ._flower import wire
 from ._flower.compatibility import refuse_rewriters
 from ._flower.links import GridLink
 from ._flower.secagg import SecureGridLink
-from ._flower.strategy import StrategyBase, cohort_size, refuse_other_strategies, sampling
+from ._flower.strategy import (
+    StrategyBase,
+    cohort_size,
+    refuse_other_strategies,
+    sampling,
+    showing_settings,
+)
 from ._server.run import Run
-from ._server.settings import ServerOptimizer, Settings, Weighting, check_sampling
+from ._server.settings import check_sampling
 
 __all__ = ["Scaffold"]
 
 _TRAINING = "configure_train", "aggregate_train"
 
 
-class Scaffold(StrategyBase, FedAvg):
+class Scaffold(StrategyBase[ArrayRecord], FedAvg):
     """SCAFFOLD (Karimireddy et al., 2020), for sites under ``ScaffoldMod`` or ``correct_drift``.
 
     Each site adds c − c_i to its gradients, where its control c_i is the mean gradient of its
@@ -74,52 +86,18 @@ class Scaffold(StrategyBase, FedAvg):
         where a node keeps its id: no other node is then sent that site's control.
     """
 
-    def __init__(
-        self,
-        *,
-        server_learning_rate: float | None = None,
-        server_momentum: float = 0.0,
-        server_optimizer: ServerOptimizer = "sgd",
-        average: bool = False,
-        controls: bool = True,
-        weighting: Weighting = "examples",
-        init: Init = "gradient",
-        guard: bool | Literal["auto"] = "auto",
-        bits: Bits = None,
-        secure_aggregation: bool = False,
-        seed: int | None = None,
-        state_dir: str | PathLike[str] | None = None,
-        retire_after: int | None = None,
-        bind_nodes: bool = False,
-        **fedavg: Any,
-    ) -> None:
+    @showing_settings
+    def __init__(self, **options: Any) -> None:
         refuse_other_strategies(type(self), Scaffold, FedAvg, _TRAINING)
-        settings = Settings(
-            server_learning_rate=server_learning_rate,
-            server_momentum=server_momentum,
-            server_optimizer=server_optimizer,
-            average=average,
-            controls=controls,
-            weighting=weighting,
-            init=init,
-            guard=guard,
-            bits=bits,
-            secure_aggregation=secure_aggregation,
-            seed=seed,
-            state_dir=state_dir,  # type: ignore[arg-type]
-            retire_after=retire_after,
-            bind_nodes=bind_nodes,
-        )
-        if secure_aggregation and fedavg.setdefault("fraction_evaluate", 0.0):
+        if options.get("secure_aggregation") and options.setdefault("fraction_evaluate", 0.0):
             logger.warning("Evaluation is not secure: the server sees each site's metrics for it.")
-        super().__init__(settings, **fedavg)
+        super().__init__(options)
         check_sampling(self, "train", "nodes")
-        self._averages_metrics = not fedavg.get("train_metrics_aggr_fn")
+        self._averages_metrics = not options.get("train_metrics_aggr_fn")
         self._timeout: float | None = 3600
         self._keys: list[str] = []  # the user's names for the arrays
         self._train_link: GridLink | None = None
         self._instructions: list[Message] = []  # when a caller sends them
-        # The checkpoint must hold what a subclass returns, so the commit goes around its method.
         self.aggregate_train = partial(self._then_commit, self.aggregate_train)  # type: ignore[method-assign]
 
     def summary(self) -> None:
@@ -188,7 +166,7 @@ class Scaffold(StrategyBase, FedAvg):
         if not self._opened or (server_round == 1 and self._opened.state.round):
             self._open_on(arrays)  # a loop other than ours is starting
         messages = self._begin(server_round, arrays, config, grid)
-        with self._run.ending_on_error():
+        with self._run.unlocking_on_error():
             self._instructions = list(messages)
         return list(self._instructions)
 
@@ -200,7 +178,7 @@ class Scaffold(StrategyBase, FedAvg):
             return self._result(), None
         link.remember(self._instructions)
         self._instructions = []
-        ours = run.aggregate(run.round, link.decode(replies, Trained))
+        ours = run.aggregate(run.round, link.decode(replies, TrainReply))
         reported = [metrics for _, metrics in run.round.report.site_metrics]
         if self._averages_metrics:
             reported = _comparable(reported)
@@ -208,13 +186,13 @@ class Scaffold(StrategyBase, FedAvg):
         of_sites = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else {}
         if of_sites:
             logger.info("Round %d, training: %s", server_round, of_sites)
-        silence = {"scaffold/rounds-since-heard": list(run.silence().values())}
+        silence = {"scaffold/rounds-since-heard": list(run.rounds_since_heard().values())}
         return self._result(), MetricRecord({**of_sites, **ours, **silence})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self._run.passes_over(server_round) or not self.fraction_evaluate:
+        if self._run.should_skip(server_round) or not self.fraction_evaluate:
             return []
         config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
@@ -229,7 +207,7 @@ class Scaffold(StrategyBase, FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """A subclass gets lists, as it does from FedAvg. Otherwise messages pass one by one."""
         configure, aggregate = (getattr(type(self), m) is getattr(Scaffold, m) for m in _TRAINING)
-        with self._run.ending_on_error():
+        with self._run.unlocking_on_error():
             begin = self._begin if configure else self.configure_train
             messages = begin(number, arrays, config, grid)
             replies = (self._train_link or self._link(grid)).send(messages)
@@ -240,7 +218,7 @@ class Scaffold(StrategyBase, FedAvg):
     ) -> Iterable[Message]:
         refuse_rewriters()
         run = self._run
-        if run.passes_over(number):
+        if run.should_skip(number):
             return []
         check_sampling(self, "train", "nodes")
         run.sampling = sampling(self.fraction_train, self.min_train_nodes)
@@ -248,22 +226,12 @@ class Scaffold(StrategyBase, FedAvg):
         link = self._train_link = self._link(grid, {self.configrecord_key: config})
         requests = run.begin(
             number,
-            self._arrays(arrays),
+            self._unpack(arrays),
             link,
             lambda sites: cohort_size(sites, self.fraction_train, self.min_train_nodes),
             max(self.min_available_nodes, self.min_train_nodes),
         )
         return link.encode(requests)
-
-    def _then_commit(
-        self, aggregate: Any, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        run = self._run
-        before = list(run.state.model.result.values())
-        with run.ending():
-            arrays, metrics = aggregate(server_round, replies)
-            counts = run.commit(before if arrays is None else self._arrays(arrays), metrics or {})
-        return arrays if counts else self._result(), metrics
 
     def _open_on(self, arrays: ArrayRecord) -> Run:
         if not (isinstance(arrays, ArrayRecord) and arrays):
@@ -281,13 +249,12 @@ class Scaffold(StrategyBase, FedAvg):
             timeout=self._timeout,
         )
 
-    def _arrays(self, record: ArrayRecord) -> list[NDArray]:
+    def _unpack(self, record: ArrayRecord) -> list[NDArray]:
         keys = self._keys if record.keys() == set(self._keys) else list(record)
         return [wire.view(record[key].data) for key in keys]
 
-    def _result(self) -> ArrayRecord:
-        result = self._run.state.model.result.values()
-        return wire.to_record(dict(zip(self._keys, result, strict=True)))
+    def _pack(self, arrays: list[Array]) -> ArrayRecord:
+        return ArrayRecord(dict(zip(self._keys, arrays, strict=True)))
 
 
 def _comparable(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from flwr_scaffold import read_site_state
-from flwr_scaffold._server.ledger import Ledger
+from flwr_scaffold._server.stored.ledger import Ledger
 from flwr_scaffold._site.training import Correction
 from flwr_scaffold._torch.corrector import Corrector
 

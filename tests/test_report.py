@@ -12,7 +12,7 @@ import safetensors.torch
 from flwr_scaffold._cli import main
 from flwr_scaffold._report.figure import draw
 from flwr_scaffold._report.stored import StoredRun
-from flwr_scaffold._server import checkpoint
+from flwr_scaffold._server.stored import checkpoint
 
 from .federation import train
 from .problems import Network, Quadratic, arrays_of

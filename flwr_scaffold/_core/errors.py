@@ -1,4 +1,4 @@
-"""The package's one exception, and its log."""
+"""The package's exceptions, and its log."""
 
 import logging
 
@@ -13,6 +13,20 @@ _LONGEST_TEXT = 4000  # characters
 
 class ScaffoldError(RuntimeError):
     """SCAFFOLD cannot go on correctly. The message gives the cause and the remedy."""
+
+
+class RejectedError(Exception):
+    """Why the server cannot use a reply. It is logged, and the run goes on."""
+
+
+class NotFiniteError(RejectedError):
+    """A reply holds NaN or overflows, which is a sign of divergence."""
+
+    def __init__(self, what: str, name: str) -> None:
+        super().__init__(
+            f"Its {what} for {name!r} holds NaN or overflows. "
+            "Check the site's data, and lower its learning rate."
+        )
 
 
 def shorten(text: str) -> str:

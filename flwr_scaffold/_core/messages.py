@@ -38,7 +38,7 @@ class Instruction(Packet):
     seed: int = 0  # of the rounding to `bits`
 
 
-class Enrol(Instruction):
+class EnrolInstruction(Instruction):
     GROUPS = ("model",)
 
     task: Literal["enrol"] = "enrol"
@@ -47,7 +47,7 @@ class Enrol(Instruction):
     secure: bool
 
 
-class Train(Instruction):
+class TrainInstruction(Instruction):
     GROUPS = ("model", "global_control", "control")
 
     task: Literal["train"] = "train"
@@ -65,7 +65,7 @@ class Train(Instruction):
         return decode_control(self.global_control, self.decays, self.bits, self.model)
 
 
-class SecureTrain(Train):
+class SecureInstruction(TrainInstruction):
     """Its ticket is the id of the sum, and its version that of the last one to count the site."""
 
     task: Literal["sum"] = "sum"  # type: ignore[assignment]
@@ -85,7 +85,7 @@ class Reply(Packet):
     metrics: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}
 
 
-class Enrolled(Reply):
+class EnrolReply(Reply):
     GROUPS = ("delta",)
 
     init: Init | None = None  # the first control that it gave
@@ -93,7 +93,7 @@ class Enrolled(Reply):
     whole_model: bool  # it must be sent the frozen and tied arrays too
 
 
-class Trained(Reply):
+class TrainReply(Reply):
     GROUPS = ("delta", "moves", "buffers")
 
     source: Source
@@ -106,7 +106,12 @@ class Trained(Reply):
     lag: float | None = Field(default=None, ge=0, le=1e100)
     checksum: str = ""
 
+    @property
+    def repaired(self) -> bool:
+        """Whether the site did not hold the control that the server had counted."""
+        return self.source in ("ledger", "lost")
+
     def compute_checksum(self) -> str:
         """Shows that the update is as the site made it. `version` does that for the delta."""
-        facts = json.dumps([self.step_sums, self.gate, self.ties], sort_keys=True)
-        return digest(flatten({"moves": self.moves, "buffers": self.buffers}), facts)
+        metadata = json.dumps([self.step_sums, self.gate, self.ties], sort_keys=True)
+        return digest(flatten({"moves": self.moves, "buffers": self.buffers}), metadata)

@@ -24,9 +24,9 @@ _PARTIAL = ".partial"
 Groups = Mapping[str, Arrays]
 
 
-def digest(arrays: Arrays, facts: str = "") -> str:
+def digest(arrays: Arrays, metadata: str = "") -> str:
     """Names the contents, to tell copies apart. It guards against accidents, not forgery."""
-    hasher = xxhash.xxh3_128(facts.encode())
+    hasher = xxhash.xxh3_128(metadata.encode())
     for name, array in sorted(arrays.items()):
         hasher.update(json.dumps([name, _dtype_name(array.dtype), array.shape]).encode())
         hasher.update(np.ravel(array).data)
@@ -67,14 +67,14 @@ def check_format(found: object, what: str, oldest: int = 1) -> None:
         )
 
 
-def write(path: Path, groups: Groups, facts: str = "{}", *, durable: bool = False) -> None:
+def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = False) -> None:
     """Replace `path` in one step. With `durable`, the contents reach the disk before the name."""
     arrays = {name: np.asarray(array, order="C") for name, array in flatten(groups).items()}
-    metadata = {"format": str(FORMAT), "facts": facts, "checksum": digest(arrays, facts)}
+    header = {"format": str(FORMAT), "facts": metadata, "checksum": digest(arrays, metadata)}
     partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        safetensors.numpy.save_file(arrays, partial, metadata)
+        safetensors.numpy.save_file(arrays, partial, header)
         if durable:
             _sync(partial)
         partial.replace(path)
@@ -97,13 +97,13 @@ def sweep(folder: Path) -> None:
 
 
 def read(path: Path) -> tuple[dict[str, Arrays], str]:
-    """The groups of arrays and the facts in a file, checked against its checksum."""
+    """The groups of arrays and the metadata in a file, checked against its checksum."""
     with _open(path) as file:
-        metadata = file.metadata()
+        header = file.metadata()
         arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
-        if digest(arrays, metadata["facts"]) != metadata["checksum"]:
+        if digest(arrays, header["facts"]) != header["checksum"]:
             raise ValueError("its checksum does not match")
-    return unflatten(arrays), metadata["facts"]
+    return unflatten(arrays), header["facts"]
 
 
 def view(path: Path) -> dict[str, Arrays]:

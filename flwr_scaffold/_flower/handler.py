@@ -15,7 +15,7 @@ from .._core.errors import ScaffoldError
 from .._core.layout import is_positional
 from .._core.names import find
 from .._site.gradients import GradientCorrector
-from .._site.training import Correction, Training
+from .._site.training import Correction, LocalResult
 from . import compatibility, wire
 
 Gradients = Mapping[str, Any] | Sequence[Any]
@@ -44,7 +44,7 @@ def correct_gradients(gradients: Gradients) -> Any:
 
 def train(
     message: Message, correction: Correction, handler: Callable[[Message], Message]
-) -> tuple[Message, Training | None]:
+) -> tuple[Message, LocalResult | None]:
     """Run the handler once. Return its reply and, unless that is an error, what it trained."""
     by_hand, matcher = GradientCorrector(correction), None
     if "torch" in sys.modules:

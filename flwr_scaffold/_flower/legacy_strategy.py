@@ -2,9 +2,9 @@
 
 import json
 from functools import partial
-from os import PathLike
-from typing import Any, Literal
+from typing import Any
 
+from flwr.app import Array
 from flwr.common import (
     EvaluateIns,
     EvaluateRes,
@@ -12,28 +12,26 @@ from flwr.common import (
     FitRes,
     Parameters,
     Scalar,
-    ndarrays_to_parameters,
 )
 from flwr.server import ClientManager, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
 from .._core.algorithm import NDArray
-from .._core.codec import Bits
 from .._core.errors import ScaffoldError, logger, printable
-from .._core.messages import Init, Trained
-from .._server.settings import ServerOptimizer, Settings, Weighting, check_sampling
+from .._core.messages import TrainReply
+from .._server.settings import check_sampling
 from . import wire
 from .compatibility import refuse_rewriters
 from .links import ProxyLink, failure
-from .strategy import StrategyBase, cohort_size, refuse_other_strategies, sampling
+from .strategy import StrategyBase, cohort_size, refuse_other_strategies, sampling, showing_settings
 
 Metrics = dict[str, Scalar]
 Results = list[tuple[ClientProxy, FitRes]]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 
 
-class ScaffoldStrategy(StrategyBase, FedAvg):
+class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     """SCAFFOLD, for sites that run a ``NumPyClient`` under ``ScaffoldMod``, or ``ScaffoldClient``.
 
     It takes the arguments of ``flwr.server.strategy.FedAvg``, such as ``fraction_fit`` and
@@ -47,50 +45,18 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
         Seconds that a new node has to enrol. Flower does not tell a strategy its round timeout.
     """
 
+    @showing_settings
     def __init__(
-        self,
-        *,
-        initial_parameters: Parameters,
-        server_learning_rate: float | None = None,
-        server_momentum: float = 0.0,
-        server_optimizer: ServerOptimizer = "sgd",
-        average: bool = False,
-        controls: bool = True,
-        weighting: Weighting = "examples",
-        init: Init = "gradient",
-        guard: bool | Literal["auto"] = "auto",
-        bits: Bits = None,
-        seed: int | None = None,
-        state_dir: str | PathLike[str] | None = None,
-        retire_after: int | None = None,
-        bind_nodes: bool = False,
-        enrolment_timeout: float = 3600,
-        **fedavg: Any,
+        self, *, initial_parameters: Parameters, enrolment_timeout: float = 3600, **options: Any
     ) -> None:
         methods = "configure_fit", "aggregate_fit"
         refuse_other_strategies(type(self), ScaffoldStrategy, FedAvg, methods)
-        if fedavg.pop("secure_aggregation", False):
+        if options.get("secure_aggregation", False):
             raise ValueError(
                 "secure_aggregation needs Flower's Message API: use "
                 "flwr_scaffold.serverapp.Scaffold(secure_aggregation=True)."
             )
-        settings = Settings(
-            server_learning_rate=server_learning_rate,
-            server_momentum=server_momentum,
-            server_optimizer=server_optimizer,
-            average=average,
-            controls=controls,
-            weighting=weighting,
-            init=init,
-            guard=guard,
-            bits=bits,
-            secure_aggregation=False,
-            seed=seed,
-            state_dir=state_dir,  # type: ignore[arg-type]
-            retire_after=retire_after,
-            bind_nodes=bind_nodes,
-        )
-        super().__init__(settings, initial_parameters=initial_parameters, **fedavg)
+        super().__init__(options | {"initial_parameters": initial_parameters})
         check_sampling(self, "fit", "clients")
         if not (isinstance(initial_parameters, Parameters) and initial_parameters.tensors):
             raise ValueError("initial_parameters must be the model: see ndarrays_to_parameters.")
@@ -100,7 +66,6 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
             raise ValueError(f"enrolment_timeout must be above 0, not {enrolment_timeout!r}.")
         self._enrolment_timeout = enrolment_timeout
         self._fit_link: ProxyLink | None = None
-        # The checkpoint must hold what a subclass returns, so the commit goes around its method.
         self.aggregate_fit = partial(self._then_commit, self.aggregate_fit)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
@@ -122,7 +87,7 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
             )
         if not (initial := super().initialize_parameters(client_manager)):
             raise ScaffoldError("This ScaffoldStrategy has had its run. Make a new one.")
-        model = {str(index): array for index, array in enumerate(_arrays(initial))}
+        model = {str(index): array for index, array in enumerate(self._unpack(initial))}
         self._open(model, self.fraction_fit, self.min_fit_clients)
         return self._result()
 
@@ -133,7 +98,7 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
         run = self._run
         if run.round and run.round.number < server_round:  # a subclass sent none of its requests
             self.aggregate_fit(run.round.number, [], [])
-        if run.passes_over(server_round):
+        if run.should_skip(server_round):
             return []
         check_sampling(self, "fit", "clients")
         run.sampling = sampling(self.fraction_fit, self.min_fit_clients)
@@ -142,12 +107,12 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
         self._fit_link = link
         requests = run.begin(
             server_round,
-            _arrays(parameters),
+            self._unpack(parameters),
             link,
             lambda sites: self.num_fit_clients(sites)[0],
             self.min_available_clients,
         )
-        with run.ending_on_error():
+        with run.unlocking_on_error():
             instructions = list(link.encode(requests))
         if not instructions:
             self.aggregate_fit(server_round, [], [])  # Flower will not, with nobody to ask
@@ -159,15 +124,15 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
         run = self._run
         if not (run.round and self._fit_link):
             return self._result(), {}
-        ours = run.aggregate(run.round, self._fit_link.decode(results, failures, Trained))
+        ours = run.aggregate(run.round, self._fit_link.decode(results, failures, TrainReply))
         aggregate, reports = self.fit_metrics_aggregation_fn, run.round.report.site_metrics
         of_sites = aggregate(reports) if aggregate and reports else {}
-        silence = {"scaffold/rounds-since-heard": json.dumps(run.silence())}
+        silence = {"scaffold/rounds-since-heard": json.dumps(run.rounds_since_heard())}
         return self._result(), {**of_sites, **ours, **silence}
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Metrics] | None:
         run = self._run
-        if run.passes_over(server_round) and server_round != run.resumed:
+        if run.should_skip(server_round) and server_round != run.resumed:
             return None
         with run.locked():
             if result := super().evaluate(server_round, parameters):
@@ -177,7 +142,7 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        if self._run.passes_over(server_round) or not self.fraction_evaluate:
+        if self._run.should_skip(server_round) or not self.fraction_evaluate:
             return []
         make_config = self.on_evaluate_config_fn
         ins = EvaluateIns(parameters, make_config(server_round) if make_config else {})
@@ -198,19 +163,8 @@ class ScaffoldStrategy(StrategyBase, FedAvg):
             self._run.record(server_round, "federated", {"loss": loss, **metrics})
         return loss, metrics
 
-    def _then_commit(
-        self, aggregate: Any, server_round: int, results: Results, failures: Failures
-    ) -> tuple[Parameters | None, Metrics]:
-        run = self._run
-        before = list(run.state.model.result.values())
-        with run.ending():
-            parameters, metrics = aggregate(server_round, results, failures)
-            counts = run.commit(_arrays(parameters) if parameters else before, metrics)
-        return parameters if counts else self._result(), metrics
+    def _unpack(self, model: Parameters) -> list[NDArray]:
+        return [wire.view(data) for data in model.tensors]
 
-    def _result(self) -> Parameters:
-        return ndarrays_to_parameters(list(self._run.state.model.result.values()))
-
-
-def _arrays(parameters: Parameters) -> list[NDArray]:
-    return [wire.view(data) for data in parameters.tensors]
+    def _pack(self, arrays: list[Array]) -> Parameters:
+        return Parameters([array.data for array in arrays], wire.NPY)

@@ -11,7 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp import Grid
 
 from .._core.errors import ScaffoldError, shorten
-from .._server.exchange import Answers, Failure, R, Requests, Traffic
+from .._server.rounds.link import Answers, Failure, R, Requests, Traffic
 from . import wire
 from .compatibility import cause_of
 

@@ -8,7 +8,7 @@ from flwr.common import Code, FitRes, Parameters, Status
 
 from .._core.algorithm import NDArray
 from .._core.errors import ScaffoldError
-from .._core.messages import Enrol, Reply, SecureTrain, Train
+from .._core.messages import EnrolInstruction, Reply, SecureInstruction, TrainInstruction
 from .._site import enrolment
 from .._site.round import SiteRound, check_anchors
 from .._site.secure import SecureRound
@@ -66,9 +66,9 @@ class ScaffoldMod:
 
         instruction, store = _read(message), SiteStore(context, self._state_dir)
         check_anchors(self._anchors, store)
-        secure = isinstance(instruction, Enrol) and instruction.secure
+        secure = isinstance(instruction, EnrolInstruction) and instruction.secure
         enrolment.check_mode(server=secure, site=self._secure)
-        if isinstance(instruction, Enrol):
+        if isinstance(instruction, EnrolInstruction):
             reply = enrolment.without_control(instruction, store, None, whole_model=True)
             return _answer(message, reply, None)
         site_round = SiteRound(instruction, store, self._anchors, None)
@@ -79,7 +79,7 @@ class ScaffoldMod:
 
     def _part(self, message: Message, context: Context, call_next: Next) -> tuple[NDArray, str]:
         """Train, for a secure sum."""
-        instruction = wire.from_content(SecureTrain.model_validate, message.content)
+        instruction = wire.from_content(SecureInstruction.model_validate, message.content)
         secure_round = SecureRound(
             instruction, SiteStore(context, self._state_dir, instruction.series)
         )
@@ -91,7 +91,7 @@ class ScaffoldMod:
         return secure_round.part(training, wire.metrics_in(theirs.content))
 
 
-def _read(message: Message) -> Enrol | Train:
+def _read(message: Message) -> EnrolInstruction | TrainInstruction:
     if not compatibility.is_for_numpy_client(message.content):
         return wire.from_content(wire.INSTRUCTION, message.content)
     ins = compatibility.recorddict_to_fitins(message.content, keep_input=True)

@@ -20,7 +20,7 @@ from flwr.serverapp import Grid
 from .._core.algorithm import NDArray
 from .._core.errors import ScaffoldError
 from .._core.summand import DIGIT, FEWEST_SITES, MOST_SITES
-from .._server.exchange import Requests, SecureSum
+from .._server.rounds.link import Requests, SecureSum
 from . import compatibility, wire
 from .links import GridLink, failure
 

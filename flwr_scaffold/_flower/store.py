@@ -44,9 +44,9 @@ class SiteStore:
         arrays = wire.from_record(records.array_records[key + ".arrays"])
         return storage.unflatten(arrays), str(header["facts"])
 
-    def write(self, name: str, groups: dict[str, Arrays], facts: str) -> None:
+    def write(self, name: str, groups: dict[str, Arrays], metadata: str) -> None:
         if self.folder:
-            storage.write(self.folder / f"{name}.safetensors", groups, facts)
+            storage.write(self.folder / f"{name}.safetensors", groups, metadata)
             return
         records, key = self._context.state, _key(name)
         records.pop(key, None)
@@ -55,7 +55,7 @@ class SiteStore:
             arrays = storage.flatten(kept)
             size = wire.size(records) + sum(array.nbytes for array in arrays.values())
             if size <= _CONTEXT_LIMIT:
-                records[key] = ConfigRecord({"format": storage.FORMAT, "facts": facts})
+                records[key] = ConfigRecord({"format": storage.FORMAT, "facts": metadata})
                 records[key + ".arrays"] = wire.to_record(arrays)
                 return
         raise ScaffoldError(

@@ -1,44 +1,62 @@
 """What the two strategies have in common."""
 
-from collections.abc import Mapping
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from .._core.algorithm import Arrays
+from flwr.app import Array
+
+from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError
 from .._server.run import Run
 from .._server.settings import Settings
-from .._server.state import global_control
+from .._server.stored.ledger import Ledger
+from . import wire
+
+M = TypeVar("M")  # how a Flower API holds a model
+F = TypeVar("F", bound=Callable[..., None])
 
 
 @dataclass(frozen=True)
 class Membership:
+    """What a strategy's ``members`` says of one site."""
+
     weight: float | None  # 0 until the site has a control, and None under secure aggregation
     last_heard: int  # the round of the site's last accepted reply
     dormant: bool = False  # silent for so long that it is left out of c
 
 
-class StrategyBase:
-    def __init__(self, settings: Settings, **fedavg: Any) -> None:
-        super().__init__(**fedavg)
-        self._settings = settings
+class StrategyBase(ABC, Generic[M]):
+    """The settings, the run, and the public methods that both strategies offer."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        """`options` has our settings and FedAvg's arguments together."""
+        ours = {name: each for name, each in options.items() if name in Settings.model_fields}
+        self._settings = Settings(**ours)
+        super().__init__(**{name: each for name, each in options.items() if name not in ours})
         self._opened: Run | None = None
         self._retired: dict[str, bool] = {}  # site → whether it is known to have been a member
 
     @property
     def control(self) -> Arrays:
         """A copy of the global control c, in float64, by parameter name."""
-        return global_control(self._run.state.controls)
+        return self._run.state.global_control(exact=True)
 
     @property
     def members(self) -> Mapping[str, Membership]:
         """The enrolled sites by id, each with ``weight``, ``last_heard`` and ``dormant``."""
-        state = self._run.state
+        ledger = self._run.state.controls
         return MappingProxyType(
             {
-                site: Membership(state.controls.weight_of(site), member.last_heard, member.dormant)
-                for site, member in state.members.sites.items()
+                site: Membership(
+                    ledger.weight_of(site) if isinstance(ledger, Ledger) else None,
+                    member.last_heard,
+                    member.dormant,
+                )
+                for site, member in self._run.state.members.sites.items()
             }
         )
 
@@ -48,7 +66,12 @@ class StrategyBase:
         This reads every control in the ledger. It returns the relative error, and raises
         ``ScaffoldError`` if that is more than rounding.
         """
-        return self._run.state.controls.check()
+        if not isinstance(ledger := self._run.state.controls, Ledger):
+            raise ScaffoldError(
+                "check_control needs each site's control, which secure aggregation hides. "
+                "Check a trial run without secure_aggregation."
+            )
+        return ledger.check()
 
     def retire(self, site: str | int) -> None:
         """Take a site out of c, and out of the run, for good.
@@ -64,6 +87,14 @@ class StrategyBase:
         """Train no further round, and let the run return its result. For ``evaluate_fn``."""
         self._run.stopped = True
 
+    @abstractmethod
+    def _unpack(self, model: M) -> list[NDArray]:
+        """A model's arrays, in the run's order."""
+
+    @abstractmethod
+    def _pack(self, arrays: list[Array]) -> M:
+        """The run's arrays, as this API holds a model."""
+
     @property
     def _run(self) -> Run:
         if not self._opened:
@@ -72,12 +103,33 @@ class StrategyBase:
 
     def _open(self, model: Arrays, fraction: float, minimum: int) -> Run:
         if self._opened:
-            with self._opened.ending():  # an interrupt may have left its round open
-                self._opened = None
+            self._opened.unlock_round()  # an interrupt may have left its round open
+            self._opened = None
         run = self._opened = Run(self._settings, model, sampling(fraction, minimum))
         for site in list(self._retired):
             self._retire(run, site)
         return run
+
+    def _result(self) -> M:
+        """The model that users get."""
+        state = self._run.state
+        encoded = wire.to_record(state.model.result)
+        # Flower will hold these bytes. Sharing them saves a copy, and shows an edit at a glance.
+        state.model = state.model.stored_in(wire.from_record(encoded))
+        return self._pack(list(encoded.values()))
+
+    def _then_commit(
+        self, aggregate: Callable[..., tuple[M | None, Any]], *given: Any, **named: Any
+    ) -> tuple[M | None, Any]:
+        """Run a subclass's aggregation and then commit, so that the checkpoint has its changes."""
+        run = self._run
+        before = list(run.state.model.result.values())
+        try:
+            model, metrics = aggregate(*given, **named)
+            counts = run.commit(before if model is None else self._unpack(model), metrics or {})
+        finally:
+            run.unlock_round()
+        return model if counts else self._result(), metrics
 
     def _retire(self, run: Run, site: str) -> None:
         members = run.state.members
@@ -87,7 +139,16 @@ class StrategyBase:
         run.retire(site)
 
 
+def showing_settings(init: F) -> F:
+    """Put the settings into a strategy's signature, where ``help()`` finds them."""
+    *named, rest = inspect.signature(init).parameters.values()
+    settings = inspect.signature(Settings).parameters.values()
+    vars(init)["__signature__"] = inspect.Signature([*named, *settings, rest])
+    return init
+
+
 def sampling(fraction: float, minimum: int) -> dict[str, float]:
+    """FedAvg's sampling arguments, as the checkpoint records them."""
     return {"fraction": float(fraction), "minimum": int(minimum)}
 
 

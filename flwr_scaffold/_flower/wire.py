@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter
 
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import PAIRING, ScaffoldError
-from .._core.messages import Enrol, Packet, Train
+from .._core.messages import EnrolInstruction, Packet, TrainInstruction
 from .._core.storage import FORMAT, check_format, unflatten
 
 HEADER = "scaffold"
@@ -24,8 +24,8 @@ P = TypeVar("P")
 Groups = dict[str, Arrays]
 # Each validates a header's fields, with the groups of arrays among them.
 Parser = Callable[[dict[str, Any]], P]
-INSTRUCTION: Parser[Enrol | Train] = TypeAdapter(
-    Annotated[Enrol | Train, Field(discriminator="task")]
+INSTRUCTION: Parser[EnrolInstruction | TrainInstruction] = TypeAdapter(
+    Annotated[EnrolInstruction | TrainInstruction, Field(discriminator="task")]
 ).validate_python
 
 

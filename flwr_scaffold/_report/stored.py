@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from .._core.errors import ScaffoldError
-from .._server import checkpoint, history
+from .._server.reported import history
 from .._server.state import State
+from .._server.stored import checkpoint
+from .._server.stored.ledger import Ledger
 
 OUTCOMES = "accepted", "repaired", "missed"
 _TRIES = 3  # to check a live run between two of its commits
@@ -69,18 +71,15 @@ def _load_and_check(folder: Path) -> tuple[State, bool, str]:
     state, _ = checkpoint.load(folder)
     if not state.settings.controls:
         return state, True, "there is none, as the run has controls=False."
-    if state.settings.secure_aggregation:
-        return (
-            state,
-            True,
-            "not checked, as secure aggregation hides each site's weight and control.",
-        )
     for _ in range(_TRIES):
+        if not isinstance(state.controls, Ledger):
+            hidden = "secure aggregation hides each site's weight and control"
+            return state, True, f"not checked, as {hidden}."
         try:
             return state, True, f"holds, with a relative error of {state.controls.check():.1e}"
         except ScaffoldError as error:
             latest, _ = checkpoint.load(folder)
-            if latest.controls.facts() == state.controls.facts():
+            if latest.controls.metadata() == state.controls.metadata():
                 return state, False, f"FAILS. {error}"
             state = latest
     return state, True, "not checked, as the run is live and kept moving on. Try when it has ended."

@@ -12,20 +12,20 @@ SOURCES = {"central": "central", "federated": "federated", "train": "training"}
 def describe(run: StoredRun) -> str:
     state = run.state
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
-    entries = state.controls.facts().get("entries", {})
+    entries = state.controls.metadata().get("entries", {})
     rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES]]
     for site in run.sites():
-        facts = ["retired", "-", "-", "-"]
+        cells = ["retired", "-", "-", "-"]
         if member := state.members.sites.get(site):
-            facts = [
+            cells = [
                 "dormant" if member.dormant else "active",
                 "-",
                 "-",
                 f"round {member.last_heard}",
             ]
         if entry := entries.get(site):
-            facts[1:3] = f"{entry['weight']:.10g}", f"{math.sqrt(entry['squared_norm']):.3g}"
-        rows.append([printable(site), *facts, *(str(count[site]) for count in counts)])
+            cells[1:3] = f"{entry['weight']:.10g}", f"{math.sqrt(entry['squared_norm']):.3g}"
+        rows.append([printable(site), *cells, *(str(count[site]) for count in counts)])
     title = f"{name_of(run)}: {state.round} rounds, {len(state.members.sites)} members"
     check = f"Check that the global control is the mean of the sites' controls: {run.verdict}"
     return "\n".join([title, *_aligned(rows), check])

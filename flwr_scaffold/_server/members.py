@@ -53,6 +53,7 @@ class Members:
         self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
+        self.kept_waiting: set[str] = set()  # for others to join a secure run with
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
         self._dismissed: set[int] = set()  # nodes of retired sites

@@ -1,31 +1,42 @@
-"""A run on the server: what surrounds each round. Both strategies are thin adapters over this."""
+"""A run on the server: lock, resume, retries and commit. Each strategy is an adapter over it."""
 
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError, logger
 from .._core.layout import Layout
-from .._core.messages import Trained
-from . import checkpoint, history, optimizer
-from . import round as rounds
-from .alarm import DivergenceAlarm
-from .enrolment import ATTEMPTS, enrol
-from .exchange import Answers, Link, Requests
-from .folder import StateFolder
+from .._core.messages import TrainReply
 from .members import Members, sample
-from .metrics import Report, explain
+from .reported import history
+from .reported.alarm import DivergenceAlarm
+from .reported.readings import readings
+from .reported.report import Report, explain
+from .rounds import optimizer
+from .rounds.common import CohortSize
+from .rounds.enrolment import ATTEMPTS, enrol
+from .rounds.in_flight import InFlight
+from .rounds.link import Answers, Link, Requests, SecureLink
+from .rounds.plain import PlainRound
+from .rounds.secure import SecureRound
 from .settings import Settings
-from .state import Round, State
+from .state import State
+from .stored import checkpoint
+from .stored.folder import StateFolder
+from .stored.ledger import Ledger
 
 _MOST_EMPTY_ROUNDS = 10  # in a row
 
+Round = PlainRound | SecureRound
+
 
 class Run:
+    """The rounds of one federation. Each is `begin`, then `aggregate`, then `commit`."""
+
     def __init__(self, settings: Settings, model: Arrays, sampling: dict[str, Any]) -> None:
         """Start from `model`, or from the checkpoint if `state_dir` has one."""
         self.sampling = sampling  # FedAvg's arguments, for the record
@@ -49,16 +60,35 @@ class Run:
         self.resumed = self._last_reply = self.state.round
         self.round: Round | None = None  # from `begin` until `commit`
         self.stopped = False
+        self._in_flight = InFlight()
+        self._cohort_size: CohortSize = lambda sites: sites
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
         self._guarded: bool | None = None
 
     def locked(self) -> AbstractContextManager[None]:
+        """A block in which no other run can use the folder."""
         return self._folder.locked() if self._folder else nullcontext()
 
-    def passes_over(self, number: int) -> bool:
-        """Flower's loops count from 1 on a resume too, and cannot be stopped."""
+    def unlock_round(self) -> None:
+        """Give up the lock that `begin` took, which is held while the sites train."""
+        self._round_lock.close()
+
+    @contextmanager
+    def unlocking_on_error(self) -> Iterator[None]:
+        """A block between `begin` and `commit`, whose failure ends the round."""
+        try:
+            yield
+        except BaseException:
+            self.unlock_round()
+            raise
+
+    def should_skip(self, number: int) -> bool:
+        """Whether this round is already in the checkpoint, or comes after `stop()`.
+
+        Flower's own loops always count from 1 to the end, so they ask for such rounds too.
+        """
         return number <= self.resumed or (self.stopped and number > self.state.round)
 
     def begin(
@@ -66,61 +96,51 @@ class Run:
         number: int,
         model: Sequence[NDArray],
         link: Link,
-        cohort_size: Callable[[int], int],
+        cohort_size: CohortSize,
         available: int,
     ) -> Requests:
-        """Enrol any new nodes, sample the cohort and return its instructions."""
+        """Enrol any new nodes, sample the cohort and return its instructions.
+
+        A secure round returns none. It takes four exchanges, so it sends its own in `aggregate`.
+        """
         state, report = self.state, Report()
         if number != state.round + 1:
             raise ScaffoldError(
                 f"Round {number} cannot follow round {state.round}. Run the strategy "
                 "without a wrapper around it, and make a new one for each run."
             )
-        with ExitStack() as stack:
-            stack.enter_context(self.locked())
+        self._round_lock.enter_context(self.locked())
+        with self.unlocking_on_error():
             self._adopt(model)
-            self._wait(link, available)
+            self._wait_for_nodes(link, available)
             known = len(state.members.sites)
             enrol(state, link, report)
             if len(state.members.sites) > known:
                 self._alarm.forget()
-            self.round, requests = rounds.begin(state, link, cohort_size, report)
-            if (found := len(self.round.cohort)) < (wanted := cohort_size(0)):
+            if (found := len(state.members.due(number))) < (wanted := cohort_size(0)):
                 logger.warning("Only %d sites can train, not the %d asked for.", found, wanted)
-            self._round_lock = stack.pop_all()  # the sites train between Flower's two callbacks
-        return requests
+            self._cohort_size = cohort_size
+            if isinstance(state.controls, Ledger):
+                self.round = PlainRound(state, state.controls, self._in_flight, link, report)
+                return self.round.instruct(self.round.sample(cohort_size))
+            self.round = SecureRound(state, state.controls, cast(SecureLink, link), report)
+            return []
 
-    def ending(self) -> AbstractContextManager[object]:
-        """The rest of the block that `begin` entered."""
-        return self._round_lock
-
-    @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._round_lock.close()
-            raise
-
-    def aggregate(self, round: Round, answers: Answers[Trained]) -> dict[str, float]:
+    def aggregate(self, round: Round, answers: Answers[TrainReply]) -> dict[str, float]:
         """Fold the replies and take the step. Return SCAFFOLD's metrics."""
-        state, report = self.state, round.report
-        rounds.fold(state, round, answers)
-        # A strategy is not told which round is the last. To be sure that no run ends with its
-        # initial model, its first round is offered to every site, and may not stay empty.
-        attempts = 1
-        while round.number == self.resumed + 1 and not report.accepted:
-            if attempts == ATTEMPTS:
-                raise ScaffoldError(f"No site gave a usable reply.{explain(report.causes)}")
-            round.cohort = state.members.present()
-            requests = state.controls.instruct(state, round)
-            rounds.fold(state, round, round.link.exchange(requests, Trained))
-            attempts += 1
-        readings = rounds.step(state, round)
-        self._alarm.observe(round.number, readings, report.overflowed)
-        if report.accepted and state.settings.controls:
+        report = round.report
+        if isinstance(round, PlainRound):
+            round.gather(answers)
+        else:
+            round.gather(self._cohort_size)
+        if round.number == self.resumed + 1:
+            self._insist(round)
+        round.step()
+        found = readings(self.state, report, round.link.traffic)
+        self._alarm.observe(round.number, found, report.overflowed)
+        if report.accepted and self.state.settings.controls:
             self._announce_guard(round)
-        return {f"scaffold/{name}": value for name, value in readings.items()}
+        return {f"scaffold/{name}": value for name, value in found.items()}
 
     def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> bool:
         """End the round with the model and the metrics that the strategy has returned.
@@ -154,25 +174,25 @@ class Run:
                 )
         return bool(report.accepted)
 
-    def silence(self) -> dict[str, int]:
-        """The rounds since each member was heard."""
+    def rounds_since_heard(self) -> dict[str, int]:
         members = sorted(self.state.members.sites.items())
         return {site: self.state.round - member.last_heard for site, member in members}
 
-    def evaluators(self, link: Link, size: Callable[[int], int]) -> list[int]:
+    def evaluators(self, link: Link, size: CohortSize) -> list[int]:
         """The nodes to evaluate on."""
         state, members = self.state, self.state.members
         members.refresh(link.nodes())
         sites = sample(members.awake(), size, f"{state.seed}/{state.round}/evaluate")
         return [members.sites[site].node for site in sites]
 
-    def record(self, number: int, kind: str, metrics: Mapping[str, Any], **facts: Any) -> None:
+    def record(self, number: int, kind: str, metrics: Mapping[str, Any], **extra: Any) -> None:
+        """Add a line to the history, if the run has a folder."""
         if self._folder and metrics:
             with self.locked():
-                history.append(self._folder.path, number, kind, metrics, **facts)
+                history.append(self._folder.path, number, kind, metrics, **extra)
 
     def retire(self, site: str) -> None:
-        """At once, or when the round under way ends."""
+        """Take a site out of the run: at once, or when the round under way ends."""
         if site in self.state.members.retired or site in self._leaving:
             return
         self._leaving.append(site)
@@ -180,7 +200,24 @@ class Run:
             with self.locked():
                 self._save()
 
+    def _insist(self, round: Round) -> None:
+        """Offer a run's first round to every site, until one replies.
+
+        A strategy is not told which round is the last, and no run may end with its initial model.
+        """
+        for _ in range(ATTEMPTS - 1):
+            if round.report.accepted:
+                return
+            if isinstance(round, PlainRound):
+                requests = round.instruct(self.state.members.present())
+                round.gather(round.link.exchange(requests, TrainReply))
+            else:
+                round.gather(lambda sites: sites)
+        if not round.report.accepted:
+            raise ScaffoldError(f"No site gave a usable reply.{explain(round.report.causes)}")
+
     def _adopt(self, arrays: Sequence[NDArray]) -> None:
+        """Take over any change that a subclass has made to the model."""
         state = self.state
         if len(arrays) != len(state.model.x):
             raise ScaffoldError(
@@ -189,7 +226,7 @@ class Run:
         edited = dict(zip(state.model.x, arrays, strict=True))
         state.model = optimizer.adopt(state.model, edited, state.layout)
 
-    def _wait(self, link: Link, available: int) -> None:
+    def _wait_for_nodes(self, link: Link, available: int) -> None:
         members = self.state.members
         members.refresh(link.nodes())
         while (connected := len(members.online)) < max(available, 1):
@@ -220,4 +257,5 @@ class Run:
         # Empty rounds are not counted, so that a rerun trains them.
         if self._folder and self._last_reply:
             checkpoint.save(self._folder.path, state, self._last_reply, self.sampling)
-        state.controls.committed()
+        if isinstance(state.controls, Ledger):
+            state.controls.prune()

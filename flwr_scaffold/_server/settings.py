@@ -18,25 +18,24 @@ from pydantic import (
 from .._core.codec import Bits
 from .._core.messages import Init
 
-Weighting = Literal["examples", "uniform"]
-ServerOptimizer = Literal["sgd", "adam"]
-
 
 class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
-    server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
-    server_momentum: Annotated[float, Field(ge=0, lt=1)]
-    server_optimizer: ServerOptimizer
-    average: StrictBool
-    controls: StrictBool
-    weighting: Weighting
-    init: Init
-    guard: StrictBool | Literal["auto"]
-    bits: Bits
-    secure_aggregation: StrictBool
-    seed: NonNegativeInt | None
-    bind_nodes: StrictBool
-    retire_after: PositiveInt | None
-    state_dir: Path | None
+    """The one list of our arguments, with their defaults. `Scaffold` says what each one means."""
+
+    server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    server_optimizer: Literal["sgd", "adam"] = "sgd"
+    average: StrictBool = False
+    controls: StrictBool = True
+    weighting: Literal["examples", "uniform"] = "examples"
+    init: Init = "gradient"
+    guard: StrictBool | Literal["auto"] = "auto"
+    bits: Bits = None
+    secure_aggregation: StrictBool = False
+    seed: NonNegativeInt | None = None
+    bind_nodes: StrictBool = False
+    retire_after: PositiveInt | None = None
+    state_dir: Path | None = None
 
     @property
     def step_size(self) -> float:

@@ -4,7 +4,7 @@ from .._core import codec
 from .._core.algorithm import Arrays, zero_control
 from .._core.errors import ScaffoldError
 from .._core.layout import Layout
-from .._core.messages import Enrol, Enrolled
+from .._core.messages import EnrolInstruction, EnrolReply
 from .._core.storage import digest
 from .round import start_trace
 from .state import AnchorSummary, SiteState, Store, load_state, save_state
@@ -25,11 +25,11 @@ def check_mode(*, server: bool, site: bool) -> None:
 
 
 def without_control(
-    instruction: Enrol, store: Store, layout: Layout | None, *, whole_model: bool
-) -> Enrolled:
+    instruction: EnrolInstruction, store: Store, layout: Layout | None, *, whole_model: bool
+) -> EnrolReply:
     """Say who this is, and which control it holds. A new site gets one from its first round."""
     state = load_state(store)
-    return Enrolled(
+    return EnrolReply(
         ticket=instruction.ticket,
         site=store.site,
         version=digest(state.control) if state else "",
@@ -40,15 +40,15 @@ def without_control(
 
 
 def with_control(
-    reply: Enrolled,
-    instruction: Enrol,
+    reply: EnrolReply,
+    instruction: EnrolInstruction,
     store: Store,
     *,
     start: Arrays,
     gradient: Arrays,
     steps: int,
     anchors: str,
-) -> Enrolled:
+) -> EnrolReply:
     """Add a first control: the gradient at `start`, or zeros if there is none."""
     delta = codec.encode(gradient, instruction.bits, f"{instruction.seed}/{store.site}")
     control = codec.decode(delta, instruction.bits, start) or zero_control(start)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.algorithm import Arrays, NDArray, squared_norm, zero_control
 from .._core.errors import ScaffoldError
-from .training import Correction, Training
+from .training import Correction, LocalResult
 
 
 class GradientCorrector:
@@ -31,10 +31,10 @@ class GradientCorrector:
                 named[name] = named[name] + (gate * correction).astype(draws[name].dtype)
         return named if isinstance(gradients, Mapping) else list(named.values())
 
-    def result(self, returned: Arrays) -> Training:
+    def result(self, returned: Arrays) -> LocalResult:
         correction = self._correction
         means = {name: np.asarray(total / self._counts[name]) for name, total in self._sums.items()}
-        return Training(
+        return LocalResult(
             steps=max(self._counts.values()),
             mean_gradient=means if correction.enabled else {},
             start={name: correction.model[name] for name in means},

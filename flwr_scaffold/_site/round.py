@@ -17,15 +17,17 @@ from .._core.algorithm import (
     zero_control,
 )
 from .._core.errors import ScaffoldError
-from .._core.messages import Source, Train, Trained
+from .._core.messages import Source, TrainInstruction, TrainReply
 from .._core.storage import digest
 from .state import SiteState, Store, load_state, save_state
 from .trace import Trace
-from .training import Correction, Training
+from .training import Correction, LocalResult
 
 
 class SiteRound:
-    def __init__(self, instruction: Train, store: Store, anchors: str, steps: int | None) -> None:
+    def __init__(
+        self, instruction: TrainInstruction, store: Store, anchors: str, steps: int | None
+    ) -> None:
         """`steps` is K, if it is known ahead."""
         self._instruction, self._store = instruction, store
         x, controls = instruction.model, instruction.controls
@@ -46,7 +48,7 @@ class SiteRound:
             trace=start_trace(store, anchors, mean or x, steps, state) if controls else None,
         )
 
-    def reply(self, training: Training) -> Trained:
+    def reply(self, training: LocalResult) -> TrainReply:
         """Store the site's new state, and say what the server needs to know of it."""
         correction, bits = self.correction, self._instruction.bits
         seed = f"{self._instruction.seed}/{self._store.site}"
@@ -70,7 +72,7 @@ class SiteRound:
         )
 
     def _save(
-        self, training: Training, control: Arrays, gap: float | None, rounding: float
+        self, training: LocalResult, control: Arrays, gap: float | None, rounding: float
     ) -> bool:
         state = SiteState(
             control=control,
@@ -85,16 +87,16 @@ class SiteRound:
 
     def _message(
         self,
-        training: Training,
+        training: LocalResult,
         control: Arrays,
         kept: bool,
         delta: Arrays,
         moves: Arrays,
         step_sums: dict[str, float],
-    ) -> Trained:
+    ) -> TrainReply:
         # A diverged site still replies, so that the server can say what went wrong.
         gate = 1.0 if training.gate is not None and math.isnan(training.gate) else training.gate
-        reply = Trained(
+        reply = TrainReply(
             ticket=self._instruction.ticket,
             site=self._store.site,
             source=self._source,
@@ -129,7 +131,7 @@ def start_trace(
     return Trace.create(store.folder, expected, size)
 
 
-def _check_model(instruction: Train) -> None:
+def _check_model(instruction: TrainInstruction) -> None:
     if digest(instruction.model) != instruction.model_digest:
         raise ScaffoldError(
             "A subclass or a mod changed the model in the message. All sites must start from the "
@@ -137,7 +139,9 @@ def _check_model(instruction: Train) -> None:
         )
 
 
-def _choose_control(instruction: Train, state: SiteState | None) -> tuple[Source, Arrays]:
+def _choose_control(
+    instruction: TrainInstruction, state: SiteState | None
+) -> tuple[Source, Arrays]:
     if not instruction.version or not instruction.controls:
         return "new", {}
     if state and digest(state.control) == instruction.version:
@@ -151,7 +155,7 @@ def _lag(state: SiteState | None, model: Arrays) -> float | None:
 
 
 def _derivable(
-    training: Training, old: Arrays, mean: Arrays
+    training: LocalResult, old: Arrays, mean: Arrays
 ) -> tuple[dict[str, float], float | None]:
     """Kη for each move that the server can derive, and the displacement formula's distance.
 

@@ -12,38 +12,38 @@ import numpy as np
 from .._core import summand
 from .._core.algorithm import Arrays, NDArray, control_dtype, squared_norm
 from .._core.errors import ScaffoldError
-from .._core.messages import HEAVIEST, LIGHTEST, SecureTrain
+from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
 from .state import Store
-from .training import Correction, Training
+from .training import Correction, LocalResult
 
 _SLOTS = "sum-a", "sum-b"
 _NOTHING: dict[str, Any] = {"weight": 0.0, "norm": 0.0, "trained": []}
 
 
 class SecureRound:
-    def __init__(self, instruction: SecureTrain, store: Store) -> None:
+    def __init__(self, instruction: SecureInstruction, store: Store) -> None:
         self._instruction, self._store = instruction, store
-        self._counted, self._facts, self._free_slot = _find(store, instruction.version)
-        if self._facts is _NOTHING and instruction.controls and not instruction.afresh:
+        self._counted, self._metadata, self._free_slot = _find(store, instruction.version)
+        if self._metadata is _NOTHING and instruction.controls and not instruction.afresh:
             raise ScaffoldError(summand.LOST_CONTROL)
-        x, weight = instruction.model, self._facts["weight"]
+        x, weight = instruction.model, self._metadata["weight"]
         self.correction = Correction(
             model=x,
             global_control=instruction.global_control,
             control={
                 name: np.asarray(self._counted[name] / weight).astype(control_dtype(x[name]))
-                for name in self._facts["trained"]
+                for name in self._metadata["trained"]
             },
             enabled=instruction.controls,
             guard=instruction.guard,
         )
 
-    def part(self, training: Training, metrics: dict[str, Any]) -> tuple[NDArray, str]:
+    def part(self, training: LocalResult, metrics: dict[str, Any]) -> tuple[NDArray, str]:
         """Store the new u_i. Return the site's vector, and the names of the metrics in it."""
         instruction, x = self._instruction, self._instruction.model
         examples = _examples(metrics, instruction.weight_key)
         weight = 1.0 if instruction.uniform else examples
-        before, facts = ({}, _NOTHING) if instruction.afresh else (self._counted, self._facts)
+        before, metadata = ({}, _NOTHING) if instruction.afresh else (self._counted, self._metadata)
         ends, gradient = (
             _untied(each, training) for each in (training.end, training.mean_gradient)
         )
@@ -66,8 +66,8 @@ class SecureRound:
         figures = {
             "weight": weight,
             "examples": examples,
-            "weight change": weight - facts["weight"],
-            "norm change": norm - facts["norm"],
+            "weight change": weight - metadata["weight"],
+            "norm change": norm - metadata["norm"],
             "drift": squared_norm(arrays[f"move/{name}"] for name in training.end) / weight,
             "gate": weight * (training.gate or 0.0),
             "guarded": weight * (training.gate is not None),
@@ -93,18 +93,18 @@ class SecureRound:
 
 
 def _find(store: Store, version: str) -> tuple[Arrays, dict[str, Any], str]:
-    """The u_i under an id with its facts, and the slot that does not hold it."""
+    """The u_i under an id with its metadata, and the slot that does not hold it."""
     for slot, other in _SLOTS, _SLOTS[::-1]:
         try:
             stored = store.read(slot)
         except ScaffoldError:  # damaged, which is as good as lost
             continue
-        if stored and (facts := json.loads(stored[1]))["id"] == version:
-            return stored[0]["control"], facts, other
+        if stored and (metadata := json.loads(stored[1]))["id"] == version:
+            return stored[0]["control"], metadata, other
     return {}, _NOTHING, _SLOTS[0]
 
 
-def _untied(arrays: Arrays, training: Training) -> Arrays:
+def _untied(arrays: Arrays, training: LocalResult) -> Arrays:
     """Tied arrays get equal values, and so stay equal."""
     return arrays | {
         name: arrays[first] for name, first in training.ties.items() if first in arrays

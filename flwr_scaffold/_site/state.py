@@ -24,7 +24,7 @@ class Store(Protocol):
 
     def read(self, name: str) -> tuple[dict[str, Arrays], str] | None: ...
 
-    def write(self, name: str, groups: dict[str, Arrays], facts: str) -> None: ...
+    def write(self, name: str, groups: dict[str, Arrays], metadata: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -87,18 +87,18 @@ def load_state(store: Store) -> SiteState | None:
     try:
         if not (stored := store.read("state")):
             return None
-        groups, facts = stored[0], json.loads(stored[1])
+        groups, metadata = stored[0], json.loads(stored[1])
         start = groups.get("start") or groups.get("mean", {})  # format 1 has ᾱ itself
         control, trace = groups["control"], None
-        if facts["trace"] and store.folder:
-            trace = Trace(store.folder / facts["trace"], facts.get("aliases", {}))
+        if metadata["trace"] and store.folder:
+            trace = Trace(store.folder / metadata["trace"], metadata.get("aliases", {}))
         return SiteState(
-            control={name: control[name] for name in facts.get("order", control)},
-            round=facts["round"],
-            steps=facts["steps"],
-            displacement_gap=facts["displacement_gap"],
-            rounding=facts.get("rounding", 0.0),
-            _anchors=AnchorSummary(start, groups.get("offset", {}), facts["spread"]),
+            control={name: control[name] for name in metadata.get("order", control)},
+            round=metadata["round"],
+            steps=metadata["steps"],
+            displacement_gap=metadata["displacement_gap"],
+            rounding=metadata.get("rounding", 0.0),
+            _anchors=AnchorSummary(start, groups.get("offset", {}), metadata["spread"]),
             _trace=trace,
         )
     except (ScaffoldError, KeyError, TypeError, ValueError) as error:
@@ -109,7 +109,7 @@ def load_state(store: Store) -> SiteState | None:
 def save_state(store: Store, state: SiteState) -> bool:
     """Store the state in place of the last one. Return whether that was possible."""
     anchors, trace = state._anchors, state._trace
-    facts = {
+    metadata = {
         "round": state.round,
         "steps": state.steps,
         "spread": state.spread,
@@ -121,11 +121,11 @@ def save_state(store: Store, state: SiteState) -> bool:
     }
     groups = {"control": state.control, "start": anchors.start, "offset": anchors.offset}
     try:
-        store.write("state", groups, json.dumps(facts))
+        store.write("state", groups, json.dumps(metadata))
     except ScaffoldError as error:
         logger.warning("Site %r keeps no state, so the server will send it: %s", store.site, error)
         return False
     for folder in store.folder.glob(Trace.PATTERN) if store.folder else []:
-        if folder.name != facts["trace"]:
+        if folder.name != metadata["trace"]:
             shutil.rmtree(folder, ignore_errors=True)
     return True

@@ -43,7 +43,7 @@ class Correction:
 
 
 @dataclass(kw_only=True)
-class Training:
+class LocalResult:
     steps: int  # K
     mean_gradient: Arrays  # (1/K) Σ γ_k, which is the new control (L1)
     start: Arrays  # x, for the arrays that were trained

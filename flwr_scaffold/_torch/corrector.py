@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._core.algorithm import squared_norm
 from .._core.errors import ScaffoldError
 from .._site.state import AnchorSummary
-from .._site.training import Correction, Training
+from .._site.training import Correction, LocalResult
 from .group import Count, Group, Tracked
 from .hooks import parameters_of, plain_sgd_rates
 from .tensors import to_array, to_arrays, to_tensor, wide
@@ -61,7 +61,7 @@ class Corrector:
                 vars(gradient)[_MARK] = id(optimizer), gradient._version
         return True
 
-    def result(self, names: dict[Tracked, str]) -> Training:
+    def result(self, names: dict[Tracked, str]) -> LocalResult:
         """All but the model, for the parameters in `names` and under those names."""
         steps: dict[str, float] = defaultdict(float)
         parts: dict[str, list[tuple[Group, int]]] = defaultdict(list)
@@ -72,7 +72,7 @@ class Corrector:
                     parts[names[tracked]].append((group, index))
         if not steps:
             raise never_stepped()
-        training = Training(steps=round(max(steps.values())), mean_gradient={}, start={}, end={})
+        training = LocalResult(steps=round(max(steps.values())), mean_gradient={}, start={}, end={})
         if not self._correction.enabled:
             return training
 

@@ -14,7 +14,7 @@ import torch
 from .._core.algorithm import Arrays, NDArray, squared_norm, widen
 from .._core.errors import ScaffoldError, logger, shorten
 from .._core.storage import fingerprint
-from .._site.training import Correction, Training
+from .._site.training import Correction, LocalResult
 from .corrector import Corrector
 from .group import Tracked
 from .hooks import intercept_all
@@ -40,7 +40,7 @@ class Matcher:
         with intercept_all(self._corrector.step):
             yield
 
-    def result(self, returned: Arrays) -> Training:
+    def result(self, returned: Arrays) -> LocalResult:
         index = _Index(returned)
         names, ties = self._names_at_end(returned, index)
         if not names:

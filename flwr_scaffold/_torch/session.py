@@ -7,7 +7,7 @@ import torch
 
 from .._core.algorithm import widen
 from .._core.errors import ScaffoldError, logger
-from .._core.messages import Enrol, Reply, Train
+from .._core.messages import EnrolInstruction, Reply, TrainInstruction
 from .._core.storage import fingerprint
 from .._site import enrolment
 from .._site.round import SiteRound
@@ -22,7 +22,7 @@ from .tensors import to_array, to_arrays
 class Session:
     def __init__(
         self,
-        instruction: Enrol | Train,
+        instruction: EnrolInstruction | TrainInstruction,
         store: Store,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
@@ -31,13 +31,13 @@ class Session:
         steps: int | None = None,
     ) -> None:
         """Load the global model. `steps` is K, if it is known ahead."""
-        self.enrolling = isinstance(instruction, Enrol)
+        self.enrolling = isinstance(instruction, EnrolInstruction)
         self._reply: Reply | None = None  # once the loop has ended
         self._instruction, self._store, self._anchors = instruction, store, anchors
         self._model, self._optimizer, self._steps = model, innermost(optimizer), steps
         # Under Opacus a first gradient could share its noise with round 1, and cancel it.
         self._init = None
-        if isinstance(instruction, Enrol):
+        if isinstance(instruction, EnrolInstruction):
             enrolment.check_mode(server=instruction.secure, site=False)
             self._init = None if is_private(optimizer) else instruction.init
             self._binding = Binding(
@@ -61,7 +61,7 @@ class Session:
     @contextmanager
     def steps(self) -> Iterator[Holder | None]:
         """Correct the optimiser's steps within the block or, on enrolment, hold them."""
-        if isinstance(self._instruction, Enrol):
+        if isinstance(self._instruction, EnrolInstruction):
             yield from self._enrol(self._instruction)
         else:
             yield from self._train(self._instruction)
@@ -71,7 +71,7 @@ class Session:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
         return self._reply
 
-    def _enrol(self, instruction: Enrol) -> Iterator[Holder]:
+    def _enrol(self, instruction: EnrolInstruction) -> Iterator[Holder]:
         binding = self._binding
         with hold(self._model, self._optimizer, binding.trained) as holder:
             yield holder
@@ -91,7 +91,7 @@ class Session:
             )
         self._reply = reply
 
-    def _train(self, instruction: Train) -> Iterator[None]:
+    def _train(self, instruction: TrainInstruction) -> Iterator[None]:
         self._check_frozen(instruction)
         binding = self._binding
         site_round = SiteRound(instruction, self._store, self._anchors, self._steps)
@@ -121,7 +121,7 @@ class Session:
                 return True
         return False
 
-    def _check_frozen(self, instruction: Train) -> None:
+    def _check_frozen(self, instruction: TrainInstruction) -> None:
         trained, frozen = self._binding.trained.keys(), self._binding.frozen.keys()
         swapped = (
             trained & instruction.fingerprints.keys() | frozen & instruction.global_control.keys()

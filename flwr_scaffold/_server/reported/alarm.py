@@ -3,8 +3,8 @@
 from collections import deque
 from statistics import median
 
-from .._core.errors import logger
-from .settings import Settings
+from ..._core.errors import logger
+from ..settings import Settings
 
 _MEMORY = 100  # rounds
 _DRIFT_GROWTH = 8.0

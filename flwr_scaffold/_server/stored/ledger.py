@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._core import storage
-from .._core.algorithm import Arrays, in_blocks, norm
-from .._core.errors import ScaffoldError
+from ..._core import storage
+from ..._core.algorithm import Arrays, in_blocks, norm, squared_norm
+from ..._core.errors import ScaffoldError
 from .scratch import Scratch
 
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
@@ -61,10 +61,10 @@ class ControlFolder:
 class Ledger:
     """Keeps `total` equal to Σ w_i c_i over the entries that count."""
 
-    def __init__(self, folder: Path | None, total: Arrays, facts: dict[str, Any]) -> None:
+    def __init__(self, folder: Path | None, total: Arrays, metadata: dict[str, Any]) -> None:
         self.total = total
-        self.entries = {site: Entry(**each) for site, each in facts.get("entries", {}).items()}
-        self._scale: float = facts.get("scale", 0.0)  # the largest term whose rounding it holds
+        self.entries = {site: Entry(**each) for site, each in metadata.get("entries", {}).items()}
+        self._scale: float = metadata.get("scale", 0.0)  # the largest term whose rounding it holds
         self._folder = folder
         self._disk = ControlFolder(folder) if folder else Scratch()
         self._users = Counter(entry.version for entry in self.entries.values())
@@ -77,9 +77,15 @@ class Ledger:
     def squared_norms(self) -> float:
         return math.fsum(entry.weight * entry.squared_norm for entry in self._counted())
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         entries = {site: asdict(entry) for site, entry in self.entries.items()}
         return {"entries": entries, "scale": self._scale}
+
+    def weight_of(self, site: str) -> float:
+        return self.entries[site].weight if site in self.entries else 0.0
+
+    def version_of(self, site: str) -> str:
+        return self.entries[site].version if site in self.entries else ""
 
     def put(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once it is entered."""
@@ -115,18 +121,25 @@ class Ledger:
         if old:
             self._release(old.version)
 
+    def enter_first(self, site: str, weight: float, version: str) -> None:
+        """Add a new site's entry, for a control that is on disk."""
+        control = self.read(version)
+        size = squared_norm(array for _, array in sorted(control.items()))
+        self.enter(site, Entry(weight=weight, version=version, squared_norm=size), control, {})
+
     def suspend(self, site: str) -> None:
+        """Leave a site out of the total, until its next entry."""
         if (entry := self.entries.get(site)) and entry.counted:
             _add(self.total, -entry.weight, self.read(entry.version))
             self.entries[site] = replace(entry, counted=False)
-            self.drop_old_rounding()
+            self.resum_if_imprecise()
 
     def remove(self, site: str) -> None:
         self.suspend(site)
         if entry := self.entries.pop(site, None):
             self._release(entry.version)
 
-    def drop_old_rounding(self) -> None:
+    def resum_if_imprecise(self) -> None:
         """A huge control rounds the others out of the total. Once it has gone, sum them afresh."""
         if not any(_STALE_SCALE * entry.term >= self._scale for entry in self._counted()):
             for total in self.total.values():
@@ -134,7 +147,8 @@ class Ledger:
             self._add_all(self.total)
             self._scale = max((entry.term for entry in self._counted()), default=0.0)
 
-    def committed(self) -> None:
+    def prune(self) -> None:
+        """Delete the controls that only the last checkpoint needed."""
         for version in self._disk.keys() - self._users.keys():
             self._disk.drop(version)
 

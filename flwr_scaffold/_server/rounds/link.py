@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
-from .._core import storage
-from .._core.algorithm import NDArray
-from .._core.messages import Instruction, Reply
-from .scratch import Scratch
+from ..._core import storage
+from ..._core.algorithm import NDArray
+from ..._core.messages import Instruction, Reply
+from ..stored.scratch import Scratch
 
 R = TypeVar("R", bound=Reply)
 

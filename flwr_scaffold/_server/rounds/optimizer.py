@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .._core.algorithm import Arrays, CohortMean, NDArray, cast_like, widen
-from .._core.errors import ScaffoldError
-from .._core.layout import Layout
-from .settings import Settings
+from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, widen
+from ..._core.errors import ScaffoldError
+from ..._core.layout import Layout
+from ..settings import Settings
 
 Moments = dict[str, Arrays]
 
@@ -24,6 +24,11 @@ class Model:
     result: Arrays  # what users evaluate and get back; under the plain step, the same arrays
     moments: Moments = field(default_factory=dict)
     averaged: int = 0  # how many models `result` is the average of
+
+    def stored_in(self, copies: Arrays) -> "Model":
+        """The same model, with the arrays of its result replaced by equal ones."""
+        shared = {name: each for name, each in copies.items() if self.x[name] is self.result[name]}
+        return replace(self, x=self.x | shared, result=copies)
 
 
 def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> Model:
@@ -55,21 +60,18 @@ def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> 
 
 def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
     """Take over what a subclass has done to the result. x moves by as much as the result did."""
-    unchanged, new_x, new_result = {}, {}, {}
+    new_x, new_result = {}, {}
     for name, old in model.result.items():
         if edited[name].shape != old.shape:
             raise ScaffoldError(f"The strategy changed the shape of {name!r}. Keep the model's.")
         if _same(new := cast_like(edited[name], old), old):
-            if model.x[name] is old:
-                unchanged[name] = new
             continue
         if layout.roles[name] == "frozen":
             raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
         new_x[name] = new if _same(model.x[name], old) else widen(model.x[name]) - old + new
         new_result[name] = new
-    # Flower holds the edited arrays anyway, so sharing them saves a copy of the model.
-    x, result = model.x | unchanged, model.result | unchanged
-    return replace(model, x=_with(x, new_x, layout), result=_with(result, new_result, layout))
+    x, result = _with(model.x, new_x, layout), _with(model.result, new_result, layout)
+    return replace(model, x=x, result=result)
 
 
 def _nesterov(

@@ -8,13 +8,15 @@ from typing import Any
 import filelock
 import numpy as np
 
-from .._core import storage
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError, logger
-from .._core.layout import is_positional
-from . import checkpoint, history
-from .settings import Settings
-from .state import State
+from ..._core import storage
+from ..._core.algorithm import Arrays
+from ..._core.errors import ScaffoldError, logger
+from ..._core.layout import is_positional
+from ..reported import history
+from ..settings import Settings
+from ..state import State
+from . import checkpoint
+from .ledger import Ledger
 
 _FIXED = "weighting", "controls", "secure_aggregation"  # they give the stored state its meaning
 
@@ -51,7 +53,7 @@ class StateFolder:
             state, old_sampling = checkpoint.load(self.path)
             if difference := _difference(state, fresh.model.x):
                 raise self._refusal(f"is from another model: {difference}", "Use that model")
-            if not state.settings.secure_aggregation:
+            if isinstance(state.controls, Ledger):
                 state.controls.check()
             settings = self._reconcile(state.settings, fresh.settings)
             logger.info("Resuming after round %d from %s", state.round, self.path)
@@ -61,7 +63,8 @@ class StateFolder:
         history.rewind(self.path, state.round)
         storage.sweep(self.path)
         storage.sweep(self.path / checkpoint.CONTROLS)
-        state.controls.committed()
+        if isinstance(state.controls, Ledger):
+            state.controls.prune()
         return state
 
     def _reconcile(self, old: Settings, new: Settings) -> Settings:

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from .._core.errors import ScaffoldError
-from .._core.storage import FORMAT, check_format
+from ..._core.errors import ScaffoldError
+from ..._core.storage import FORMAT, check_format
 
 HISTORY = "history.jsonl"
 
 
-def append(folder: Path, number: int, kind: str, metrics: Mapping[str, Any], **facts: Any) -> None:
+def append(folder: Path, number: int, kind: str, metrics: Mapping[str, Any], **extra: Any) -> None:
     numbers = {
         name: value.item() if isinstance(value, np.number) else value
         for name, value in metrics.items()
         if isinstance(value, int | float | np.number) and math.isfinite(value)
     }
-    line = {"format": FORMAT, "round": number, "kind": kind, "metrics": numbers, **facts}
+    line = {"format": FORMAT, "round": number, "kind": kind, "metrics": numbers, **extra}
     try:
         with (folder / HISTORY).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")

@@ -6,8 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._core.errors import logger, printable
-from .exchange import Answers, Failure, R
+from ..._core.errors import NotFiniteError, logger, printable
+from ..._core.messages import TrainReply
+from ..rounds.link import Answers, Failure, R
+
+_REPAIRS = {
+    "ledger": "Site %r was out of step, and took its control from the ledger.",
+    "lost": "Site %r had lost its control. It trained uncorrected, and has a new one.",
+}
 
 
 @dataclass
@@ -24,6 +30,17 @@ class Report:
     _readings: defaultdict[str, list[tuple[float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
+
+    def accept(self, reply: TrainReply, weight: float, drift: float) -> None:
+        """Count a reply that was folded, whose ‖y − x‖² is `drift`."""
+        self.accepted.append(reply.site)
+        self.measure("client-drift", weight, drift)
+        self.measure("control-lag", weight, reply.lag)
+        self.measure("correction-kept", weight, reply.gate)
+        self.site_metrics.append((reply.num_examples, reply.metrics))
+        if reply.repaired:
+            logger.warning(_REPAIRS[reply.source], reply.site)
+            self.repaired.append(reply.site)
 
     def measure(self, name: str, weight: float, value: float | None) -> None:
         if value is not None:
@@ -62,6 +79,7 @@ class Report:
 
     def reject(self, who: str, reason: object) -> None:
         self.rejected += 1
+        self.overflowed |= isinstance(reason, NotFiniteError)
         self.warn(f"Rejected the reply of {who}", str(reason))
 
     def warn(self, event: str, reason: str) -> None:

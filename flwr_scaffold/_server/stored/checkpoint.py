@@ -6,36 +6,25 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .._core import storage
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError
-from .._core.layout import Layout
-from .controls import LedgerControls
-from .history import HISTORY
-from .members import Member, Members
-from .optimizer import Model
-from .settings import Settings
-from .state import Controls, State
-from .sums import SumControls
+from ..._core import storage
+from ..._core.algorithm import Arrays
+from ..._core.errors import ScaffoldError
+from ..._core.layout import Layout
+from ..members import Member, Members
+from ..reported.history import HISTORY
+from ..rounds.optimizer import Model
+from ..settings import Settings
+from ..state import State
+from .ledger import Ledger
+from .totals import Totals
 
 CHECKPOINT = "checkpoint.safetensors"
 CONTROLS = "controls"
 _FROZEN = "frozen.safetensors"
 _MOMENT = "moment."
 
-# What a run did before each setting existed.
-_EARLIER_SETTINGS = {
-    "server_momentum": 0.0,
-    "server_optimizer": "sgd",
-    "average": False,
-    "controls": True,
-    "bits": None,
-    "secure_aggregation": False,
-    "retire_after": None,
-}
 
-
-class _Facts(BaseModel):
+class _Metadata(BaseModel):
     round: int
     seed: int
     settings: dict[str, Any]
@@ -49,11 +38,11 @@ class _Facts(BaseModel):
 
 
 def make_controls(
-    settings: Settings, folder: Path | None, total: Arrays, facts: dict[str, Any]
-) -> Controls:
+    settings: Settings, folder: Path | None, total: Arrays, metadata: dict[str, Any]
+) -> Ledger | Totals:
     if settings.secure_aggregation:
-        return SumControls(total, facts)
-    return LedgerControls(folder and folder / CONTROLS, total, facts)
+        return Totals(total=total, **metadata)
+    return Ledger(folder and folder / CONTROLS, total, metadata)
 
 
 def files(folder: Path) -> list[Path]:
@@ -72,7 +61,7 @@ def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) 
         "total": state.controls.total,
         **{_MOMENT + name: arrays for name, arrays in model.moments.items()},
     }
-    facts = _Facts(
+    metadata = _Metadata(
         round=last_round,
         seed=state.seed,
         settings=state.settings.model_dump(exclude={"state_dir"}),
@@ -82,9 +71,9 @@ def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) 
         members=members.sites,
         retired=sorted(members.retired),
         lapsed=sorted(members.lapsed),
-        controls=state.controls.facts(),
+        controls=state.controls.metadata(),
     )
-    storage.write(folder / CHECKPOINT, groups, facts.model_dump_json(), durable=True)
+    storage.write(folder / CHECKPOINT, groups, metadata.model_dump_json(), durable=True)
 
 
 def load(folder: Path) -> tuple[State, dict[str, Any]]:
@@ -94,9 +83,9 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
         raise ScaffoldError(f"{folder} {cause}. Name the state_dir of a strategy.")
     groups, text = storage.read(folder / CHECKPOINT)
     stored = json.loads(text)
-    facts = _Facts.model_validate(_from_format_1(stored) if "progress" in stored else stored)
-    settings = Settings.model_validate(_EARLIER_SETTINGS | facts.settings | {"state_dir": folder})
-    layout = facts.layout
+    metadata = _Metadata.model_validate(_from_format_1(stored) if "progress" in stored else stored)
+    settings = Settings.model_validate(metadata.settings | {"state_dir": folder})
+    layout = metadata.layout
     frozen = storage.read(folder / _FROZEN)[0]["model"] if "frozen" in layout.roles.values() else {}
     x = layout.tie(groups["model"] | frozen)
     moments = {
@@ -106,15 +95,15 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
     }
     state = State(
         settings=settings,
-        seed=facts.seed,
-        round=facts.round,
+        seed=metadata.seed,
+        round=metadata.round,
         layout=layout,
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},
-        model=Model(x, layout.tie(x | groups.get("result", {})), moments, facts.averaged),
-        members=Members(facts.members, facts.retired, facts.lapsed),
-        controls=make_controls(settings, folder, groups.get("total", {}), facts.controls),
+        model=Model(x, layout.tie(x | groups.get("result", {})), moments, metadata.averaged),
+        members=Members(metadata.members, metadata.retired, metadata.lapsed),
+        controls=make_controls(settings, folder, groups.get("total", {}), metadata.controls),
     )
-    return state, facts.sampling
+    return state, metadata.sampling
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

@@ -3,17 +3,18 @@
 import uuid
 from collections import Counter, defaultdict
 
-from .._core.errors import ScaffoldError, logger
-from .._core.layout import Layout
-from .._core.messages import Enrol, Enrolled, Init
-from .._core.storage import fingerprint
-from .checks import RejectedError, check_enrolment, weight_of
-from .exchange import Link
-from .members import Connection
-from .metrics import Report, explain
+from ..._core.errors import RejectedError, ScaffoldError, logger
+from ..._core.layout import Layout
+from ..._core.messages import EnrolInstruction, EnrolReply, Init
+from ..._core.storage import fingerprint
+from ..members import Connection
+from ..reported.report import Report, explain
+from ..state import State
+from ..stored.ledger import Ledger
+from .checks import check_enrolment, weight_of
+from .common import rounding_seed
+from .link import Link
 from .optimizer import Model
-from .round import rounding_seed
-from .state import State
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
@@ -37,7 +38,7 @@ def _enrol(state: State, link: Link, report: Report, due_in: int | None) -> None
     # A node may be an absent member, whose gradient would be released only to be thrown away.
     cautious = len(members.present()) < len(members.sites) or bool(members.lapsed)
     asked: set[int] = set()
-    replies: dict[int, Enrolled] = {}
+    replies: dict[int, EnrolReply] = {}
     for _ in range(_WAVES):  # a simulation registers its nodes one by one
         if not (nodes := members.unenrolled(due_in) - asked):
             break
@@ -64,10 +65,10 @@ def _enrol(state: State, link: Link, report: Report, due_in: int | None) -> None
 
 def _ask(
     state: State, link: Link, report: Report, nodes: set[int], init: Init | None
-) -> dict[int, Enrolled]:
+) -> dict[int, EnrolReply]:
     """The replies that pass their checks. Their controls go to disk as they come."""
     secure = state.settings.secure_aggregation
-    instruction = Enrol(
+    instruction = EnrolInstruction(
         ticket=uuid.uuid4().hex,
         round=state.round + 1,
         model={} if secure else state.model.x,
@@ -77,17 +78,17 @@ def _ask(
         bits=state.settings.bits,
         seed=rounding_seed(state) + 1,
     )
-    replies: dict[int, Enrolled] = {}
+    replies: dict[int, EnrolReply] = {}
     layouts: dict[str, Layout] = {}  # one object for all the sites that agree
-    answers = link.exchange(((node, instruction) for node in sorted(nodes)), Enrolled)
+    answers = link.exchange(((node, instruction) for node in sorted(nodes)), EnrolReply)
     for node, reply in report.replies(answers, {}):
         try:
             if reply.ticket != instruction.ticket or node in replies:
                 raise RejectedError("It is late or repeated.")
             control = check_enrolment(reply, instruction)
-            if reply.init:
+            if reply.init and isinstance(state.controls, Ledger):
                 weight_of(reply, state.settings.weighting)
-                state.controls.receive(reply, control)
+                state.controls.put(reply.version, control)
             layout = reply.layout and layouts.setdefault(
                 reply.layout.model_dump_json(), reply.layout
             )
@@ -98,7 +99,7 @@ def _ask(
     return replies
 
 
-def _admit(state: State, report: Report, replies: dict[int, Enrolled]) -> None:
+def _admit(state: State, report: Report, replies: dict[int, EnrolReply]) -> None:
     members, settings = state.members, state.settings
     # In the order of site ids, since node ids differ from run to run and sums round.
     ordered = sorted(replies.items(), key=lambda pair: pair[1].site)
@@ -113,9 +114,18 @@ def _admit(state: State, report: Report, replies: dict[int, Enrolled]) -> None:
         if refusal := refusal or _difference(state.layout, reply.layout):
             report.reject(f"site {reply.site!r} (node {node})", refusal)
             continue
-        weight = weight_of(reply, settings.weighting) if reply.init else 0.0
-        connection = Connection(node, state.controls.admit(reply, weight), reply.whole_model)
+        connection = Connection(node, _enter_first_control(state, reply), reply.whole_model)
         members.admit(reply.site, connection, state.round + 1)
+
+
+def _enter_first_control(state: State, reply: EnrolReply) -> bool:
+    """Count the control that the site gave, if any. Return whether it holds the one counted."""
+    if not isinstance(ledger := state.controls, Ledger):
+        return True
+    # A known site's control stands: a restart or a resume must not change the result.
+    if reply.init and reply.site not in ledger.entries:
+        ledger.enter_first(reply.site, weight_of(reply, state.settings.weighting), reply.version)
+    return reply.kept and ledger.version_of(reply.site) == reply.version
 
 
 def _layout_is_open(state: State) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError
+from ..._core.algorithm import Arrays
+from ..._core.errors import ScaffoldError
 
 _Contents = tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]
 

@@ -1,14 +1,31 @@
-"""What a reply must satisfy before any of it is used. Each check raises `RejectedError`."""
+"""From a reply and what was sent, to an update or a refusal. Nothing here changes any state."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from .._core import codec
-from .._core.algorithm import Arrays, squared_norm, widen, zero_control
-from .._core.layout import Layout, is_positional
-from .._core.messages import HEAVIEST, LIGHTEST, Enrol, Enrolled, Reply, Trained
-from .._core.storage import digest
+from ..._core import codec
+from ..._core.algorithm import (
+    Arrays,
+    NDArray,
+    blocks,
+    in_blocks,
+    next_control,
+    sgd_move,
+    squared_norm,
+    starting_control,
+    widen,
+    zero_control,
+)
+from ..._core.errors import NotFiniteError, RejectedError
+from ..._core.layout import Layout, is_positional
+from ..._core.messages import HEAVIEST, LIGHTEST, EnrolInstruction, EnrolReply, Reply, TrainReply
+from ..._core.storage import digest
+from ..state import State
+from ..stored.ledger import Entry, Ledger
+from .in_flight import Broadcast
 
 LARGEST_NORM = 1e19  # its square fits float32
 
@@ -16,16 +33,48 @@ _REWRITTEN = "Remove any mod or wrapper that changes replies."
 _SAME_MODEL = "Give every site the server's model, and remove any mod that changes replies."
 
 
-class RejectedError(Exception):
-    """Why a reply cannot be used."""
+@dataclass(frozen=True)
+class Update:
+    """A reply that has passed every check, decoded."""
+
+    reply: TrainReply  # with the site, its buffers and its metrics
+    entry: Entry  # its new line in the ledger, with its weight
+    control: Arrays  # the new c_i
+    old_control: Arrays  # the one that it replaces
+    moves: dict[str, Iterable[NDArray]]  # y − x, in blocks that are made as they are read
 
 
-class NotFiniteError(RejectedError):
-    def __init__(self, what: str, name: str) -> None:
-        super().__init__(
-            f"Its {what} for {name!r} holds NaN or overflows. "
-            "Check the site's data, and lower its learning rate."
-        )
+def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger) -> Update:
+    """Decode a reply against what its site was sent, or raise `RejectedError`."""
+    weight, x = weight_of(reply, state.settings.weighting), sent.model
+    trained = _check_names(reply, x, state.layout, sent.bits, state.settings.controls)
+    delta = codec.decode(reply.delta, sent.bits, x)
+    moves = codec.decode(reply.moves, sent.bits, x)
+
+    # c_i += Δc_i. A match with the reply's version vouches for the old control too.
+    old, holds = ledger.entries.get(reply.site), reply.source in ("own", "ledger")
+    before = ledger.view(old.version) if old else {}
+    if old and not (holds and before.keys() == delta.keys()):
+        before = ledger.read(old.version)
+    start = starting_control(before if holds else {}, sent.global_control, trained if delta else {})
+    with np.errstate(over="ignore", invalid="ignore"):
+        control = next_control(start, delta)
+    size = _check_control(reply, control)
+
+    norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0) + 2 * sent.control_norm
+    _check_values(reply, moves, x, norms)
+    return Update(
+        reply=reply,
+        entry=Entry(weight=weight, version=reply.version, squared_norm=size),
+        control=control,
+        old_control=before,
+        moves={
+            name: blocks(moves[name])
+            if name in moves
+            else _derived_move(name, reply, delta, control, sent.global_control)
+            for name in trained
+        },
+    )
 
 
 def weight_of(reply: Reply, weighting: str) -> float:
@@ -38,7 +87,7 @@ def weight_of(reply: Reply, weighting: str) -> float:
     return float(examples) if weighting == "examples" else 1.0
 
 
-def check_enrolment(reply: Enrolled, instruction: Enrol) -> Arrays:
+def check_enrolment(reply: EnrolReply, instruction: EnrolInstruction) -> Arrays:
     """Return the site's first control, if it gave one."""
     layout, model = reply.layout, instruction.model
     if reply.init not in (None, instruction.init) or (reply.init and not layout):
@@ -54,12 +103,12 @@ def check_enrolment(reply: Enrolled, instruction: Enrol) -> Arrays:
     expected = trained if reply.init == "gradient" else {}
     _check_forms("control", reply.delta, _forms(expected, instruction.bits))
     control = codec.decode(reply.delta, instruction.bits, trained) or zero_control(trained)
-    check_control(reply, control)
+    _check_control(reply, control)
     return control
 
 
-def check_update(
-    reply: Trained, model: Arrays, layout: Layout, bits: codec.Bits, controls: bool
+def _check_names(
+    reply: TrainReply, model: Arrays, layout: Layout, bits: codec.Bits, controls: bool
 ) -> Arrays:
     """Check names, shapes and dtypes. Return the arrays that the site has trained."""
     trainable = layout.select(model, "trained") if layout.declared else model
@@ -86,7 +135,7 @@ def check_update(
     return trained
 
 
-def check_values(reply: Trained, moves: Arrays, model: Arrays, control_norms: float) -> None:
+def _check_values(reply: TrainReply, moves: Arrays, model: Arrays, control_norms: float) -> None:
     """`control_norms` bounds ‖Δc_i‖ + ‖c‖, and so the moves that follow from them."""
     sizes = {
         "update": {name: step_sum * control_norms for name, step_sum in reply.step_sums.items()}
@@ -105,7 +154,7 @@ def check_values(reply: Trained, moves: Arrays, model: Arrays, control_norms: fl
         raise RejectedError(f"Its arrays were changed after training. {_REWRITTEN}")
 
 
-def check_control(reply: Reply, control: Arrays) -> float:
+def _check_control(reply: Reply, control: Arrays) -> float:
     """Check the control that the reply leads to, and return its squared norm."""
     size = 0.0
     for name, array in sorted(control.items()):
@@ -114,6 +163,15 @@ def check_control(reply: Reply, control: Arrays) -> float:
     if reply.version != digest(control):
         raise RejectedError(f"Its control is not the one that the site stored. {_REWRITTEN}")
     return size
+
+
+def _derived_move(
+    name: str, reply: TrainReply, delta: Arrays, control: Arrays, global_control: Arrays
+) -> Iterator[NDArray]:
+    """The blocks of a y − x that was not sent, as the controls give it."""
+    c = global_control[name] if name in global_control else np.zeros_like(delta[name])
+    for change, own, mean in in_blocks(delta[name], control[name], c):
+        yield sgd_move(change, own, mean, reply.step_sums[name], reply.gate)
 
 
 def _fits(layout: Layout, model: Arrays, *, rename: bool) -> bool:

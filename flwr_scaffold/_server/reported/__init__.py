@@ -1,0 +1,1 @@
+"""What the server reports: a round's account, the history file and the alarm."""

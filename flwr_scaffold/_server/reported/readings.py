@@ -1,0 +1,26 @@
+"""A round's ``scaffold/`` metrics."""
+
+import math
+
+from ..._core.algorithm import squared_norm
+from ..rounds.link import Traffic
+from ..state import State
+from .report import Report
+
+
+def readings(state: State, report: Report, traffic: Traffic) -> dict[str, float]:
+    """The metrics of the round that has just closed, without their prefix."""
+    controls, members = state.controls, state.members.sites.values()
+    found = report.means()
+    if state.settings.controls:
+        weight = controls.weight or 1.0
+        of_mean = squared_norm(controls.total.values()) / weight**2
+        found["control-norm"] = math.sqrt(of_mean)
+        found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
+    return found | {
+        "longest-silence": max((state.round - each.last_heard for each in members), default=0),
+        **report.counts(),
+        "dormant": sum(member.dormant for member in members),
+        "bytes-sent": traffic.sent,
+        "bytes-received": traffic.received,
+    }

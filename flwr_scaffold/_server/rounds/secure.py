@@ -1,0 +1,212 @@
+"""A round in which the server may see only sums. Read it from top to bottom.
+
+Each site adds the change of its w_i·c_i to one masked sum, beside its w_i·(y − x). A sum that
+fails changes nothing, and is tried again. Nobody's part can be taken out of the totals, so when a
+site joins, leaves or loses its state, all the controls are summed afresh.
+"""
+
+import json
+import math
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._core import summand
+from ..._core.algorithm import CohortMean, blocks
+from ..._core.errors import ScaffoldError, logger
+from ..._core.messages import SecureInstruction
+from ..._core.summand import FEWEST_SITES, MOST_SITES, Summand
+from ..reported.report import Report
+from ..state import State
+from ..stored.totals import Totals
+from . import common
+from .link import SecureLink
+
+_TRIES = 3  # of a round's sum
+_TRIES_AFRESH = 8
+_MOST_DROP_OUTS = 4  # of one site, before a fresh total goes without it
+
+Summed = tuple[Summand, dict[str, str]]  # a sum, and its id under each site that is in it
+
+
+class SecureRound:
+    """Sample, add up the cohort's masked parts, fold the sum, step."""
+
+    def __init__(self, state: State, totals: Totals, link: SecureLink, report: Report) -> None:
+        if not FEWEST_SITES <= (sites := len(state.members.sites)) <= MOST_SITES:
+            raise ScaffoldError(
+                f"secure_aggregation needs {FEWEST_SITES} to {MOST_SITES:,} sites, and {sites:,} "
+                "have enrolled. Change their number, or set min_available_nodes to wait for all."
+            )
+        self.number, self.link, self.report = state.round + 1, link, report
+        self.instruction = common.shared_instruction(state)
+        self._state, self._totals = state, totals
+        self._cohort_mean = CohortMean(state.model.x)
+        self._drop_outs = Counter[str]()
+
+    def gather(self, size: common.CohortSize) -> None:
+        """Let a cohort train or, if the totals do not stand for the sites at hand, all of them."""
+        state, totals = self._state, self._totals
+        self._drop_outs.clear()
+        due = set(state.members.due(self.number))
+        totals.admitted = totals.admitted or set(state.members.sites)
+        live = due & totals.admitted | self._joiners(due - totals.admitted)
+        if not totals.stale and live <= totals.ids.keys():
+            count = max(size(len(due)), FEWEST_SITES)
+            self._add_changes(set(common.sample_cohort(state, sorted(live), lambda _: count)))
+        if (totals.stale or not live <= totals.ids.keys()) and not self.report.accepted:
+            self._sum_afresh(live)
+        self.report.missed += sorted(self._drop_outs.keys() - set(self.report.accepted))
+
+    def step(self) -> None:
+        """Move x by the cohort's mean."""
+        common.close(self._state, self._cohort_mean, self.report)
+
+    def _joiners(self, waiting: set[str]) -> set[str]:
+        """The new sites that may join now. A lone one's control would show in the totals."""
+        if len(waiting) >= FEWEST_SITES:
+            return waiting
+        members = self._state.members
+        for site in sorted(waiting - members.kept_waiting):
+            logger.warning(
+                "Site %r is kept waiting: under secure aggregation, sites join %d at a time.",
+                site,
+                FEWEST_SITES,
+            )
+        members.kept_waiting = waiting
+        return set()
+
+    def _add_changes(self, cohort: set[str]) -> None:
+        """The usual round: c += Σ w_i·Δc_i / Σ w_i."""
+        for _ in range(_TRIES):
+            if summed := self._sum(cohort, lambda _: True, afresh=False):
+                self._totals.add(*summed)
+            if summed or self._totals.stale:
+                return
+
+    def _sum_afresh(self, live: set[str]) -> None:
+        """Sum every w_i·c_i, in disjoint groups, none so small as to give a site away."""
+        totals, waiting, groups = self._totals, set(live), []
+
+        def hides_all(group: set[str]) -> bool:
+            parts = waiting - group, group - totals.admitted
+            return not any(0 < len(part) < FEWEST_SITES for part in parts)
+
+        for _ in range(_TRIES_AFRESH):
+            if summed := self._sum(waiting, hides_all, afresh=True):
+                groups.append(summed)
+                waiting -= summed[1].keys()
+            waiting -= {site for site in self._drop_outs if self._is_given_up(site)}
+            if len(waiting - totals.admitted) < FEWEST_SITES:
+                waiting &= totals.admitted
+            if len(waiting) < FEWEST_SITES:
+                break
+        if waiting or not groups:
+            logger.warning("The controls could not be summed afresh. The next round tries again.")
+            return
+        for site in sorted(totals.ids.keys() - set(self.report.accepted)):
+            logger.warning(
+                "Site %r missed a fresh sum: the model fits the others until it answers.", site
+            )
+        totals.clear()
+        for summed in groups:
+            totals.add(*summed)
+        totals.admitted |= totals.ids.keys()
+        logger.info("Summed the controls of %d sites afresh.", len(totals.ids))
+
+    def _is_given_up(self, site: str) -> bool:
+        """Whether to go on without a site. One that is not in the totals gets a single try."""
+        counted = site in self._totals.ids or not self._totals.ids
+        return self._drop_outs[site] >= (_MOST_DROP_OUTS if counted else 1)
+
+    def _sum(
+        self, sites: set[str], may_unmask: Callable[[set[str]], bool], *, afresh: bool
+    ) -> Summed | None:
+        """Instruct the sites, take one secure sum, and fold it into the cohort's mean."""
+        state, totals, report = self._state, self._totals, self.report
+        if len(sites) < FEWEST_SITES:
+            report.warn("No secure sum", f"It needs {FEWEST_SITES} sites that answer.")
+            return None
+        instruction = self._instruction(afresh=afresh)
+        site_at = {state.members.sites[site].node: site for site in sorted(sites)}
+        result = self.link.secure_sum(
+            [
+                (node, instruction.model_copy(update={"version": totals.ids.get(site, "")}))
+                for node, site in site_at.items()
+            ],
+            threshold=max(FEWEST_SITES, len(sites) // 2 + 1),
+            may_unmask=lambda nodes: may_unmask({site_at[node] for node in nodes}),
+        )
+        for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
+            report.warn(f"Site {site!r} dropped out", reason)
+            self._drop_outs[site] += 1
+            totals.stale |= reason == summand.LOST_CONTROL
+        outgrown = summand.OUT_OF_RANGE in result.drop_outs.values()
+        if result.total is None:
+            report.warn("A secure sum was given up", result.why_not)
+            totals.ranges = None if outgrown else totals.ranges
+            return None
+        total = summand.decode(
+            result.total, state.model.x, state.settings.controls, instruction.ranges
+        )
+        totals.ranges = None if outgrown else summand.next_ranges(total.peaks, instruction.ranges)
+        summed = sorted(site_at[node] for node in result.metric_names)
+        self._fold(total, summed)
+        report.site_metrics.append(
+            _mean_metrics(total, list(result.metric_names.values()), self.link.weight_key)
+        )
+        return total, dict.fromkeys(summed, instruction.ticket)
+
+    def _instruction(self, *, afresh: bool) -> SecureInstruction:
+        shared = self.instruction
+        return SecureInstruction(
+            **shared.model_dump(exclude={"task", "ticket"}),
+            model=shared.model,
+            global_control=shared.global_control,
+            ticket=uuid.uuid4().hex,
+            series=self._totals.series,
+            afresh=afresh,
+            ranges=None if afresh else self._totals.ranges,
+            uniform=self._state.settings.weighting == "uniform",
+            weight_key=self.link.weight_key,
+        )
+
+    def _fold(self, total: Summand, sites: list[str]) -> None:
+        """The sum enters the cohort's mean as one reply."""
+        state, figures, report = self._state, total.figures, self.report
+        x, weight = state.model.x, figures["weight"]
+        trained = {name for name, count in total.trained.items() if count}
+        moves = {
+            name: np.asarray(total.arrays[f"move/{name}"] / weight)
+            for name in x
+            if total.peaks[f"move/{name}"]
+        }
+        state.layout.learn(trained, [], {})
+        self._cohort_mean.add(
+            weight,
+            {name: blocks(move) for name, move in moves.items() if name in trained},
+            {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained},
+        )
+        report.measure("client-drift", weight, figures["drift"] / weight)
+        if guarded := figures["guarded"]:
+            report.measure("correction-kept", guarded, figures["gate"] / guarded)
+        for site in sites:
+            report.accepted.append(site)
+            state.members.heard(site, self.number, in_step=True)
+
+
+def _mean_metrics(
+    total: Summand, names: list[str], weight_key: str
+) -> tuple[float, dict[str, Any]]:
+    """The examples in a sum, and the mean of its sites' metrics. Each site has sent its `names`."""
+    examples, values = total.figures["examples"], np.array(total.metrics)
+    metrics: dict[str, Any] = {weight_key: examples}
+    if len(set(names)) > 1:
+        logger.warning("The metrics are left out: not every site reports the same, finite ones.")
+    for name, shape in json.loads(names[0]) if len(set(names)) == 1 else []:
+        sums, values = np.split(values, [math.prod(shape)])
+        metrics[name] = (sums / examples).reshape(shape).tolist()
+    return examples, metrics

@@ -1,0 +1,1 @@
+"""What the server stores: the controls, and the checkpoint. Data alone, with no network."""
