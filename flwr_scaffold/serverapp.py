@@ -258,7 +258,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
 
 
 def _comparable(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Flower's mean counts a missing metric as 0, and raises on lists of different lengths."""
+    """The metrics that all sites report alike. Flower's mean counts a missing one as 0."""
     shapes = [{(name, np.shape(value)) for name, value in each.items()} for each in reports]
     common = set.intersection(*shapes) if shapes else set()
     uneven = {name for each in shapes for name, _ in each - common}

@@ -3,7 +3,16 @@
     site i    y ← y − η(g_i(y) − c_i + c), K times from y = x;   c_i ← mean of the K gradients
     server    x ← x + η_g · mean of (y − x);                     c ← mean of all c_i
 
-`_site.round` and `_server.round` put them in order.
+An *anchor* α_k is a point at which a site took a gradient the last time it trained, and a *draw*
+γ_k is the stochastic gradient that it got there. The package cites the parts of one lemma:
+
+    L1  c_i is the mean of the site's K draws.
+    L2  c_i less the mean of the true gradients at the anchors has expectation zero.
+    L3  Its expected squared norm is at most σ²/K, where σ² bounds the variance of one draw.
+    L4  A site that is not selected keeps its control, its anchors and its draws.
+    L5  c is the weighted mean of all members' controls, whoever has taken part.
+
+`_site.round` and `_server.rounds.plain` put the equations in order.
 """
 
 import math
@@ -19,28 +28,30 @@ BLOCK = 1 << 16  # values
 
 
 def control_dtype(array: NDArray) -> np.dtype[Any]:
-    """The array's own, but at least float32."""
+    """The dtype of an array's control: the array's own, but at least float32."""
     return np.promote_types(array.dtype, np.float32)
 
 
 def widen(array: NDArray) -> NDArray:
+    """The array in its control's dtype."""
     return array.astype(control_dtype(array), copy=False)
 
 
 def cast_like(values: NDArray, like: NDArray) -> NDArray:
-    """In the other array's dtype, and rounded if that holds whole numbers."""
+    """The values in the other array's dtype, rounded if that holds whole numbers."""
     if values.dtype.kind == "f" and like.dtype.kind in "biu":
         values = np.rint(values)
     return np.asarray(values).astype(like.dtype, copy=False)
 
 
 def blocks(array: NDArray) -> list[NDArray]:
-    """Flat pieces whose temporaries stay in the cache. They are views of a contiguous array."""
+    """An array as flat pieces, whose temporaries stay in the cache. Contiguous ones give views."""
     flat = array.reshape(-1)
     return [flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK)]
 
 
 def in_blocks(*arrays: NDArray) -> Iterator[tuple[NDArray, ...]]:
+    """The `blocks` of several arrays of one size, side by side."""
     return zip(*map(blocks, arrays), strict=True)
 
 

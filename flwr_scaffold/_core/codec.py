@@ -18,13 +18,14 @@ _GROUP = 256
 
 
 def encode(arrays: Arrays, bits: Bits, seed: str) -> Arrays:
+    """The arrays as they travel. `seed` fixes the random rounding."""
     if not bits:
         return arrays
     return {name: _pack(array, bits, f"{seed}/{name}") for name, array in arrays.items()}
 
 
 def decode(arrays: Arrays, bits: Bits, model: Arrays) -> Arrays:
-    """The model has the shapes. Both sides decode, to the same bits."""
+    """The arrays that `encode` has packed, in the model's shapes. Both sides get the same bits."""
     if not bits:
         return arrays
     return {name: _unpack(array, bits, model[name]) for name, array in arrays.items()}
@@ -49,6 +50,7 @@ def encode_control(
 
 
 def decode_control(packed: Arrays, decays: dict[str, float], bits: Bits, model: Arrays) -> Arrays:
+    """c, from what `encode_control` gave."""
     control = decode(packed, bits, model)
     for name, decay in decays.items():
         control[name] -= decay * widen(model[name])

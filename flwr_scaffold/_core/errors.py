@@ -30,11 +30,11 @@ class NotFiniteError(RejectedError):
 
 
 def shorten(text: str) -> str:
-    """Both ends of a long text: a traceback has its cause at the last."""
+    """A long text cut to its two ends, since a traceback has its cause last."""
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
 
 
 def printable(text: str) -> str:
-    """Text from a site must not steer a terminal, or pass for a line of the log."""
+    """A text with its control characters escaped, so that it cannot pass for a line of the log."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shorten(text))

@@ -11,10 +11,10 @@ Role = Literal["trained", "buffer", "frozen", "tied"]
 
 
 class Layout(BaseModel):
-    """A site that is given the model declares this at enrolment.
+    """Each array's role: trained, a buffer, frozen, or tied to another array.
 
-    A site under the mod knows it only after training. A federation of those starts with every
-    array a buffer, and learns the rest from the replies.
+    A site that is given the model declares this at enrolment. A site under the mod knows it only
+    after training, so a federation of those starts with every array a buffer, and learns the rest.
     """
 
     roles: dict[str, Role]  # in the server's order
@@ -23,6 +23,7 @@ class Layout(BaseModel):
 
     @classmethod
     def unknown(cls, names: Iterable[str]) -> "Layout":
+        """The layout of a model that no site has described yet."""
         return cls(roles=dict.fromkeys(names, "buffer"), declared=False)
 
     def learn(self, trained: Collection[str], buffers: Iterable[str], ties: dict[str, str]) -> None:
@@ -35,6 +36,7 @@ class Layout(BaseModel):
         self.ties |= ties
 
     def select(self, arrays: Arrays, *roles: Role) -> Arrays:
+        """The arrays that have one of the roles, in the server's order."""
         return {name: arrays[name] for name, role in self.roles.items() if role in roles}
 
     def tie(self, arrays: Arrays) -> Arrays:

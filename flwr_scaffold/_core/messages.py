@@ -22,6 +22,8 @@ LIGHTEST, HEAVIEST = 1e-6, 1e12
 
 
 class Packet(BaseModel):
+    """The content of one message: a JSON header, and groups of named arrays beside it."""
+
     model_config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     GROUPS: ClassVar[tuple[str, ...]]
 
@@ -32,6 +34,8 @@ class Packet(BaseModel):
 
 
 class Instruction(Packet):
+    """What the server sends to a site."""
+
     round: int
     model: Payload = {}  # x
     bits: Bits = None
@@ -39,6 +43,8 @@ class Instruction(Packet):
 
 
 class EnrolInstruction(Instruction):
+    """Asks a node which site it is, and perhaps for that site's first control."""
+
     GROUPS = ("model",)
 
     task: Literal["enrol"] = "enrol"
@@ -48,6 +54,8 @@ class EnrolInstruction(Instruction):
 
 
 class TrainInstruction(Instruction):
+    """Asks a site for one round of local steps from x, corrected by c − c_i."""
+
     GROUPS = ("model", "global_control", "control")
 
     task: Literal["train"] = "train"
@@ -66,7 +74,10 @@ class TrainInstruction(Instruction):
 
 
 class SecureInstruction(TrainInstruction):
-    """Its ticket is the id of the sum, and its version that of the last one to count the site."""
+    """Asks a site to train, and to put the result into a secure sum.
+
+    Its ticket is the id of that sum, and its version the id of the last one to count the site.
+    """
 
     task: Literal["sum"] = "sum"  # type: ignore[assignment]
     series: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
@@ -77,6 +88,8 @@ class SecureInstruction(TrainInstruction):
 
 
 class Reply(Packet):
+    """What a site sends back."""
+
     site: str = Field(min_length=1, max_length=LONGEST_SITE_ID)
     version: str = ""  # digest of the new c_i
     kept: bool = False  # the site has stored it
@@ -86,6 +99,8 @@ class Reply(Packet):
 
 
 class EnrolReply(Reply):
+    """Says which site a node is, which control it holds, and what its model is like."""
+
     GROUPS = ("delta",)
 
     init: Init | None = None  # the first control that it gave
@@ -94,6 +109,8 @@ class EnrolReply(Reply):
 
 
 class TrainReply(Reply):
+    """The result of a site's local steps: Δc_i, and y − x or what gives it."""
+
     GROUPS = ("delta", "moves", "buffers")
 
     source: Source
@@ -112,6 +129,6 @@ class TrainReply(Reply):
         return self.source in ("ledger", "lost")
 
     def compute_checksum(self) -> str:
-        """Shows that the update is as the site made it. `version` does that for the delta."""
+        """The digest of the update, which shows it unchanged. `version` does that for the delta."""
         metadata = json.dumps([self.step_sums, self.gate, self.ties], sort_keys=True)
         return digest(flatten({"moves": self.moves, "buffers": self.buffers}), metadata)

@@ -25,7 +25,7 @@ Groups = Mapping[str, Arrays]
 
 
 def digest(arrays: Arrays, metadata: str = "") -> str:
-    """Names the contents, to tell copies apart. It guards against accidents, not forgery."""
+    """A hash that tells sets of arrays apart. It guards against accidents, not forgery."""
     hasher = xxhash.xxh3_128(metadata.encode())
     for name, array in sorted(arrays.items()):
         hasher.update(json.dumps([name, _dtype_name(array.dtype), array.shape]).encode())
@@ -44,6 +44,7 @@ def fingerprint(array: NDArray) -> str:
 
 
 def flatten(groups: Groups) -> Arrays:
+    """Groups of arrays as one dict, with keys like "group/name"."""
     return {
         f"{group}/{name}": array
         for group, arrays in groups.items()
@@ -60,6 +61,7 @@ def unflatten(arrays: Arrays) -> dict[str, Arrays]:
 
 
 def check_format(found: object, what: str, oldest: int = 1) -> None:
+    """Raise unless this release can read the format version that was found."""
     if str(found) not in map(str, range(oldest, FORMAT + 1)):
         raise ScaffoldError(
             f"{what} has format {found!r}, and this flwr-scaffold writes format {FORMAT}. "

@@ -41,7 +41,7 @@ class Summand:
 
 
 def shapes_of(model: Arrays, controls: bool) -> dict[str, tuple[int, ...]]:
-    """The same for every site, whatever it trains."""
+    """The keys and shapes of a summand's arrays, which are the same whatever a site trains."""
     floats = [name for name, array in model.items() if controls and array.dtype.kind == "f"]
     moves = {f"move/{name}": array.shape for name, array in model.items()}
     return moves | {f"control/{name}": model[name].shape for name in floats}
@@ -54,6 +54,7 @@ def rounded(array: NDArray, key: str, ranges: Ranges) -> NDArray:
 
 
 def encode(summand: Summand, ranges: Ranges) -> NDArray:
+    """A summand as one vector of whole numbers."""
     scalars = [
         *(summand.figures[name] for name in _FIGURES),
         *summand.trained.values(),
@@ -78,6 +79,7 @@ def encode(summand: Summand, ranges: Ranges) -> NDArray:
 
 
 def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Summand:
+    """The summand that a sum of such vectors stands for."""
     shapes, rest = shapes_of(model, controls), total
 
     def take(size: int, units: list[float]) -> NDArray:
@@ -97,7 +99,7 @@ def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Sum
 
 
 def next_ranges(peaks: dict[str, float], last: Ranges) -> Ranges:
-    """Room for values 256 times the last sum's. A range shrinks by at most half in a round."""
+    """The next sum's ranges: 256 times the last one's peaks, shrinking by at most half a round."""
     return {
         key: max(math.frexp(256 * peak + 2.0**-70)[1], last[key] - 1 if last else -70)
         for key, peak in peaks.items()

@@ -139,7 +139,7 @@ def without_stage(message: Message) -> Message:
 
 
 def start_run(run_id: int) -> Run:
-    """Outside a run, Flower refuses to make a message."""
+    """Make this process a run's ServerApp. Outside a run, Flower refuses to make a message."""
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, SUPERLINK_NODE_ID, 1
     return Run.create_empty(run_id)
 

@@ -82,7 +82,7 @@ def train(
 
 
 def _refuse_inner_mods() -> None:
-    """One that clips or noises the reply would leave the control as it was."""
+    """Refuse Flower's mods that clip or noise the reply, as they leave the control as it was."""
     compatibility.refuse_rewriters(up_to=f"{__package__}.mod")
 
 

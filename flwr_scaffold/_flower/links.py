@@ -19,10 +19,13 @@ _BYTES_IN_ONE_PULL = 32e6
 
 
 def failure(error: str | None) -> Failure:
+    """The `Failure` for the text of an error that Flower has passed on."""
     return Failure(cause_of(shorten(error or "")) or "It gave no reason. Check the node's log.")
 
 
 class GridLink:
+    """A round's link over a ``Grid`` of the Message API."""
+
     def __init__(
         self,
         grid: Grid,
@@ -114,6 +117,8 @@ class GridLink:
 
 
 class ProxyLink:
+    """A round's link over the client proxies of the NumPyClient API."""
+
     def __init__(
         self, manager: ClientManager, config: dict[str, Scalar], number: int, timeout: float
     ) -> None:

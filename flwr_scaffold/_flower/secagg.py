@@ -26,6 +26,8 @@ from .links import GridLink, failure
 
 
 class SecureGridLink(GridLink):
+    """A round's link over a ``Grid``, which can also take a secure sum."""
+
     def secure_sum(
         self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
     ) -> SecureSum:
@@ -73,6 +75,8 @@ class _Stages:
 
 
 class _OneSum(FedAvg):
+    """The strategy that the workflow asks for: it names the sites, and takes the total."""
+
     def __init__(self, proxies: Iterable[ClientProxy], result: SecureSum) -> None:
         super().__init__()
         self._proxies, self._result = proxies, result
@@ -96,7 +100,9 @@ def answer_stage(
     if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
         raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
 
-    class Summand(NumPyClient):
+    class OnePart(NumPyClient):
+        """The client that Flower's mod asks for."""
+
         def fit(
             self, parameters: NDArrays, config: dict[str, Scalar]
         ) -> tuple[NDArrays, int, dict[str, Scalar]]:
@@ -104,6 +110,6 @@ def answer_stage(
             return [vector], 1, {"names": names}  # all but the vector travels in the clear
 
     def client_fn(context: Context) -> Client:
-        return Summand().to_client()
+        return OnePart().to_client()
 
     return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)

@@ -25,6 +25,8 @@ def read_site_state(context: Context, state_dir: StateDir = None) -> SiteState |
 
 
 class SiteStore:
+    """One site's `Store` in one run."""
+
     def __init__(self, context: Context, state_dir: StateDir, run: str | None = None) -> None:
         self.site = _site_id(context)
         self._context = context

@@ -61,12 +61,14 @@ def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[An
 
 
 def encode(array: NDArray) -> Array:
+    """An array in Flower's encoding."""
     if isinstance(data := array.base, bytes):  # it came from `view`, so it is encoded already
         return Array(str(array.dtype), array.shape, NPY, data)
     return Array(array)
 
 
 def header(packet: Packet, model_key: str = "arrays") -> str:
+    """The JSON text with all of a packet that is not an array."""
     names = {group: list(arrays) for group, arrays in packet.groups().items()}
     return json.dumps({"format": FORMAT, "names": names, "key": model_key, **packet.model_dump()})
 
@@ -107,17 +109,18 @@ class Encoder:
 
 
 def metrics_in(content: RecordDict) -> dict[str, Any]:
+    """The metrics of all a message's records, in one dict."""
     records = _records(content, MetricRecord).values()
     return {name: each for record in records for name, each in record.items()}
 
 
 def _records(content: RecordDict, kind: type[P]) -> dict[str, P]:
-    """Flower's own views are reference cycles, which would keep every reply in memory a while."""
+    """The records of one kind. Flower's own views are cycles, which keep replies in memory."""
     return {key: record for key, record in content.items() if isinstance(record, kind)}
 
 
 def size(content: RecordDict) -> int:
-    """In bytes. A ConfigRecord's own count raises on an empty text or list."""
+    """A message's content in bytes. A ConfigRecord's own count raises on an empty text or list."""
     return sum(
         len(record.deflate()) if isinstance(record, ConfigRecord) else record.count_bytes()
         for record in content.values()
@@ -129,6 +132,8 @@ def to_list(packet: Packet) -> list[NDArray]:
 
 
 def from_list(parse: Parser[P], scalars: Mapping[str, Any], arrays: Iterable[NDArray]) -> P:
+    """The packet in a message of the NumPyClient API."""
+
     def split(fields: dict[str, Any]) -> Groups:
         names: Mapping[str, Sequence[str]] = fields["names"]
         keys = [f"{group}/{name}" for group in names for name in names[group]]
@@ -141,6 +146,8 @@ def from_list(parse: Parser[P], scalars: Mapping[str, Any], arrays: Iterable[NDA
 
 
 def from_content(parse: Parser[P], content: RecordDict) -> P:
+    """The packet in a message of the Message API."""
+
     def split(fields: dict[str, Any]) -> Groups:
         return {
             group: from_record(_records(content, ArrayRecord)[_record_key(group, fields["key"])])

@@ -17,6 +17,8 @@ _TRIES = 3  # to check a live run between two of its commits
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's checkpoint and history, and whether its controls add up."""
+
     folder: Path
     state: State
     lines: list[dict[str, Any]]
@@ -34,6 +36,7 @@ class StoredRun:
         return cls(folder, state, lines, sound, verdict)
 
     def series(self, kind: str, metric: str) -> dict[int, float]:
+        """One metric's values, by round."""
         return {
             line["round"]: line["metrics"][metric]
             for line in self.lines
@@ -58,6 +61,7 @@ class StoredRun:
         return sum(sent[k] + received[k] for k in rounds) if sent.keys() >= set(rounds) else None
 
     def events(self, outcome: str) -> list[tuple[int, str]]:
+        """Each round and site with this outcome."""
         return [(line["round"], site) for line in self.lines for site in line.get(outcome, [])]
 
     def sites(self) -> list[str]:

@@ -26,7 +26,7 @@ class Member:
 
 @dataclass(slots=True)
 class Connection:
-    """A member's node in this run. A resume starts without any."""
+    """The node through which a member takes part in this run. A resume starts without any."""
 
     node: int
     in_step: bool  # as far as the server knows, the site holds the control that it has counted
@@ -35,7 +35,7 @@ class Connection:
 
 @dataclass(slots=True)
 class Backoff:
-    """Try less and less often, as each try can cost the round a whole timeout."""
+    """When to try a silent node again. The waits grow, as each try can cost a whole timeout."""
 
     next_round: int = 0
     wait: int = 1
@@ -45,6 +45,8 @@ class Backoff:
 
 
 class Members:
+    """The sites of a run, and the nodes that speak for them."""
+
     def __init__(
         self, sites: dict[str, Member], retired: Iterable[str] = (), lapsed: Iterable[str] = ()
     ) -> None:
@@ -60,6 +62,7 @@ class Members:
         self._rivals: dict[int, set[int]] = {}  # refused node → the others that claim its site
 
     def refresh(self, nodes: Iterable[int]) -> None:
+        """Take note of which nodes are connected now."""
         self.online = set(nodes)
         for connection in self.connections.values():
             connection.in_step &= connection.node in self.online  # it may come back restarted
@@ -68,9 +71,11 @@ class Members:
             self._backoff.pop(node, None)  # its site may have come free
 
     def present(self) -> list[str]:
+        """The members whose node is connected."""
         return sorted(site for site, each in self.connections.items() if each.node in self.online)
 
     def awake(self) -> list[str]:
+        """The members that are present and not dormant."""
         return [site for site in self.present() if not self.sites[site].dormant]
 
     def due(self, server_round: int) -> list[str]:
@@ -115,6 +120,7 @@ class Members:
         return None
 
     def admit(self, site: str, connection: Connection, server_round: int) -> None:
+        """Connect an enrolled node to its site, which may be a new member."""
         if member := self.sites.get(site):
             member.node = connection.node
             logger.info("Site %r is back, on node %d.", site, connection.node)
@@ -126,10 +132,11 @@ class Members:
         self.connections[site] = connection
 
     def disconnect(self, site: str) -> None:
-        """Its node must enrol again."""
+        """Forget the site's node, which must then enrol again."""
         self.connections.pop(site, None)
 
     def heard(self, site: str, server_round: int, *, in_step: bool) -> None:
+        """Note that the site's reply was accepted in this round."""
         member = self.sites[site]
         if member.dormant:
             logger.info("Site %r answers again, and is back in the global control.", site)
@@ -140,7 +147,7 @@ class Members:
         self._backoff.pop(member.node, None)
 
     def missed(self, site: str) -> None:
-        """It may have trained and moved on, so its next instruction carries the ledger's c_i."""
+        """Note a missing reply. The site may have moved on, so it is sent the ledger's c_i next."""
         if connection := self.connections.get(site):
             connection.in_step = False
 

@@ -37,6 +37,7 @@ class Audit:
 
 
 def audit(state: SiteState, full_gradient: Callable[[Arrays], Arrays]) -> Audit:
+    """Compare a control with its draws, and with `full_gradient` at each of its anchors."""
     off_draws = {name: array.astype(np.float64) for name, array in state.control.items()}
     residual = {name: array.copy() for name, array in off_draws.items()}
     noise = 0.0

@@ -12,6 +12,8 @@ from .training import Correction, LocalResult
 
 
 class GradientCorrector:
+    """Records each step's gradients γ, and returns γ + t·(c − c_i). Without the guard, t is 1."""
+
     def __init__(self, correction: Correction) -> None:
         self.steps = 0
         self._correction = correction

@@ -25,6 +25,8 @@ from .training import Correction, LocalResult
 
 
 class SiteRound:
+    """One instruction at a site: `correction` for the local steps, and then their `reply`."""
+
     def __init__(
         self, instruction: TrainInstruction, store: Store, anchors: str, steps: int | None
     ) -> None:
@@ -124,6 +126,7 @@ def check_anchors(anchors: str, store: Store | None = None) -> None:
 def start_trace(
     store: Store, anchors: str, trained: Arrays, steps: int | None, state: SiteState | None
 ) -> Trace | None:
+    """A place for each step's anchor and draw, if the site has anchors="full"."""
     if anchors != "full" or not store.folder:
         return None
     size = 2 * sum(array.size * max(array.itemsize, 4) for array in trained.values())
@@ -142,6 +145,7 @@ def _check_model(instruction: TrainInstruction) -> None:
 def _choose_control(
     instruction: TrainInstruction, state: SiteState | None
 ) -> tuple[Source, Arrays]:
+    """The c_i to train with, and where it came from."""
     if not instruction.version or not instruction.controls:
         return "new", {}
     if state and digest(state.control) == instruction.version:

@@ -21,6 +21,8 @@ _NOTHING: dict[str, Any] = {"weight": 0.0, "norm": 0.0, "trained": []}
 
 
 class SecureRound:
+    """One instruction at a site: `correction` for the local steps, then its `part` in the sum."""
+
     def __init__(self, instruction: SecureInstruction, store: Store) -> None:
         self._instruction, self._store = instruction, store
         self._counted, self._metadata, self._free_slot = _find(store, instruction.version)
@@ -105,7 +107,7 @@ def _find(store: Store, version: str) -> tuple[Arrays, dict[str, Any], str]:
 
 
 def _untied(arrays: Arrays, training: LocalResult) -> Arrays:
-    """Tied arrays get equal values, and so stay equal."""
+    """The arrays with a copy under each tied name, so that tied arrays stay equal in the sum."""
     return arrays | {
         name: arrays[first] for name, first in training.ties.items() if first in arrays
     }
@@ -120,6 +122,7 @@ def _examples(metrics: dict[str, Any], key: str) -> float:
 
 
 def _summable(metrics: dict[str, Any], weight_key: str) -> Arrays:
+    """The metrics that can go into the sum, as arrays."""
     numbers = {
         name: np.array(metrics[name], float) for name in sorted(metrics) if name != weight_key
     }

@@ -19,6 +19,8 @@ from .trace import Trace
 
 
 class Store(Protocol):
+    """Where a site keeps groups of arrays, with some metadata, under a name."""
+
     site: str
     folder: Path | None
 
@@ -29,7 +31,7 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class AnchorSummary:
-    """ᾱ = start + offset. Apart, the two keep their precision in float32."""
+    """The mean anchor ᾱ = start + offset, kept in two parts for precision, and their spread."""
 
     start: Arrays = field(default_factory=dict)
     offset: Arrays = field(default_factory=dict)
@@ -84,6 +86,7 @@ class SiteState:
 
 
 def load_state(store: Store) -> SiteState | None:
+    """The site's stored state, or None if it has none that can be read."""
     try:
         if not (stored := store.read("state")):
             return None

@@ -12,6 +12,8 @@ from .._core.errors import ScaffoldError
 
 
 class Trace:
+    """A folder with each step's anchor and draw."""
+
     PATTERN = "anchors-*"
 
     def __init__(self, folder: Path, aliases: dict[str, str]) -> None:
@@ -36,11 +38,11 @@ class Trace:
         self._written += 1
 
     def mark_start(self, model: Arrays, control: Arrays) -> None:
-        """At the start all K pairs are the same, so one file stands for them."""
+        """Record an enrolment, where all K pairs are the same and one file stands for them."""
         storage.write(self._path("start"), {"anchor": model, "draw": control})
 
     def read(self, steps: int) -> Iterator[tuple[Arrays, Arrays]]:
-        """Under several optimisers there are more than `steps`, each with its own parameters."""
+        """The pairs in order. Under several optimisers there are more than `steps`."""
         at_start = self._path("start").exists()
         for step in itertools.count():
             if step >= steps and not self._path(step).exists():

@@ -13,6 +13,8 @@ from .trace import Trace
 
 @dataclass(kw_only=True)
 class Correction:
+    """What the local steps need: x, c and c_i, and what to record."""
+
     model: Arrays  # x
     global_control: Arrays  # c
     control: Arrays  # the site's own c_i, in the order in which it trained them
@@ -22,7 +24,7 @@ class Correction:
     trace: Trace | None = None
 
     def control_of(self, name: str) -> NDArray | None:
-        """Where the site has no control of its own it takes c, so that nothing is corrected."""
+        """An array's c_i. Where the site has none it takes c, so that nothing is corrected."""
         return self.control.get(name, self.global_control.get(name))
 
     def of(self, name: str) -> NDArray | None:
@@ -33,7 +35,7 @@ class Correction:
 
     @contextmanager
     def discarding_on_error(self) -> Iterator[None]:
-        """The anchors of a round that failed are of no use."""
+        """A block whose failure deletes the anchors that it has recorded."""
         try:
             yield
         except BaseException:
@@ -44,6 +46,8 @@ class Correction:
 
 @dataclass(kw_only=True)
 class LocalResult:
+    """What the local steps gave: the new control, and where the model went."""
+
     steps: int  # K
     mean_gradient: Arrays  # (1/K) Σ γ_k, which is the new control (L1)
     start: Arrays  # x, for the arrays that were trained

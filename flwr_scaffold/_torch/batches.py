@@ -23,6 +23,7 @@ _STATE_IT = "Give ScaffoldClient num_examples."
 
 
 def length(loader: Loader) -> int | None:
+    """The number of batches in a loader, if it tells."""
     with suppress(TypeError):  # a DataLoader has the method even where its dataset has not
         return len(cast(Sized, loader))
     return None
@@ -72,7 +73,7 @@ def sized(loader: Loader, *, exact: bool = True) -> Iterator[tuple[Any, int]]:
 
 
 def count_examples(loader: Loader, steps: int | None) -> int:
-    """The sampler's examples, which may be few of a dataset that sites share."""
+    """The number of examples that a loader's sampler draws from, which may be few of a dataset."""
     if isinstance(loader, DataLoader) and (indices := _indices(loader)) is not None:
         return len(indices)
     if isinstance(loader, DataLoader) and isinstance(loader.batch_sampler, Sequence):

@@ -45,6 +45,7 @@ class Holder:
 
 @contextmanager
 def hold(model: nn.Module, optimizer: Optimizer, trained: Parameters) -> Iterator[Holder]:
+    """A block in which the optimiser's steps change nothing, and their gradients are summed."""
     holder = Holder(trained)
     with _untouched(model, trained), _same_rates(optimizer), intercept(optimizer, holder.step):
         yield holder

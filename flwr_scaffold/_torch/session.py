@@ -20,6 +20,8 @@ from .tensors import to_array, to_arrays
 
 
 class Session:
+    """One instruction for a site that is given its model and optimiser."""
+
     def __init__(
         self,
         instruction: EnrolInstruction | TrainInstruction,
@@ -67,6 +69,7 @@ class Session:
             yield from self._train(self._instruction)
 
     def finished(self) -> Reply:
+        """The reply, once the loop has ended."""
         if not self._reply:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
         return self._reply

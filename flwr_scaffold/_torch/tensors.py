@@ -17,7 +17,7 @@ def wide(tensor: torch.Tensor) -> torch.dtype:
 
 
 def to_array(tensor: torch.Tensor) -> NDArray:
-    """May share the tensor's memory. NumPy has no bfloat16, so that becomes float32."""
+    """A tensor as an array, perhaps in the same memory. bfloat16 becomes float32."""
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -27,12 +27,13 @@ def to_arrays(names: Iterable[str], tensors: Iterable[torch.Tensor]) -> Arrays:
 
 
 def to_tensor(array: NDArray) -> torch.Tensor:
-    """Shares the array's memory, which may be a message's. Only read it."""
+    """An array as a tensor in the same memory, which may be a message's. Only read it."""
     with warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)
 
 
 def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:
+    """Copy an array's values into a tensor."""
     if array.dtype.kind == "f" and not tensor.is_floating_point():
         array = np.asarray(np.rint(array))  # FedAvg turns BatchNorm's counter into floats
     with torch.no_grad():

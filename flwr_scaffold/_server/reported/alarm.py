@@ -12,7 +12,7 @@ _SPREAD_GROWTH = 1.5
 
 
 class DivergenceAlarm:
-    """Rings once, at NaN or when drift and controls surge together.
+    """A warning, given once, when an update is NaN or when drift and controls surge together.
 
     Drift alone also grows with the step size and with K. Controls are gradients, and do not.
     """
@@ -38,7 +38,7 @@ class DivergenceAlarm:
         self._past.append((drift, spread))
 
     def forget(self) -> None:
-        """A new member changes the problem, so the past is no measure."""
+        """Drop the past readings, which are no measure once a new member has joined."""
         self._past.clear()
 
     def _ring(self, number: int, readings: dict[str, float], sign: str) -> None:

@@ -16,6 +16,7 @@ HISTORY = "history.jsonl"
 
 
 def append(folder: Path, number: int, kind: str, metrics: Mapping[str, Any], **extra: Any) -> None:
+    """Add a line with the metrics that are numbers."""
     numbers = {
         name: value.item() if isinstance(value, np.number) else value
         for name, value in metrics.items()
@@ -33,6 +34,7 @@ def append(folder: Path, number: int, kind: str, metrics: Mapping[str, Any], **e
 
 
 def read(folder: Path, completed: int) -> Iterator[dict[str, Any]]:
+    """The lines up to the last round that was completed."""
     return takewhile(lambda line: line["round"] <= completed, (line for line, _ in _lines(folder)))
 
 
@@ -52,7 +54,7 @@ def rewind(folder: Path, completed: int) -> None:
 
 
 def _lines(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """One at a time, each with its length."""
+    """Each whole line of the file, with its length in bytes."""
     if not (path := folder / HISTORY).exists():
         return
     with path.open("rb") as file:

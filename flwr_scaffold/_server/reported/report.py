@@ -18,6 +18,8 @@ _REPAIRS = {
 
 @dataclass
 class Report:
+    """One round's account: which sites were heard, which were not and why, and what they sent."""
+
     accepted: list[str] = field(default_factory=list)
     repaired: list[str] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
@@ -43,6 +45,7 @@ class Report:
             self.repaired.append(reply.site)
 
     def measure(self, name: str, weight: float, value: float | None) -> None:
+        """Add a site's value to one of the round's weighted means."""
         if value is not None:
             self._readings[name].append((weight, value))
 
@@ -83,6 +86,7 @@ class Report:
         self.warn(f"Rejected the reply of {who}", str(reason))
 
     def warn(self, event: str, reason: str) -> None:
+        """Log a fault, and count its reason for `explain`."""
         reason = printable(reason)
         line = f"{printable(event)}: {reason}"
         logger.warning("%s", line)

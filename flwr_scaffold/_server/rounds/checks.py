@@ -78,6 +78,7 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
 
 
 def weight_of(reply: Reply, weighting: str) -> float:
+    """The site's w_i, from the number of examples that its reply gives."""
     examples = reply.num_examples
     if not (isinstance(examples, int | float) and LIGHTEST <= examples <= HEAVIEST):
         raise RejectedError(
@@ -88,7 +89,7 @@ def weight_of(reply: Reply, weighting: str) -> float:
 
 
 def check_enrolment(reply: EnrolReply, instruction: EnrolInstruction) -> Arrays:
-    """Return the site's first control, if it gave one."""
+    """Check a reply to enrolment. Return the site's first control, if it gave one."""
     layout, model = reply.layout, instruction.model
     if reply.init not in (None, instruction.init) or (reply.init and not layout):
         raise RejectedError(f"It does not follow its instruction. {_REWRITTEN}")
@@ -136,7 +137,7 @@ def _check_names(
 
 
 def _check_values(reply: TrainReply, moves: Arrays, model: Arrays, control_norms: float) -> None:
-    """`control_norms` bounds ‖Δc_i‖ + ‖c‖, and so the moves that follow from them."""
+    """Refuse an update that overflows or was changed. `control_norms` bounds ‖Δc_i‖ + ‖c‖."""
     sizes = {
         "update": {name: step_sum * control_norms for name, step_sum in reply.step_sums.items()}
         | {name: math.sqrt(squared_norm([move])) for name, move in moves.items()},
@@ -175,6 +176,7 @@ def _derived_move(
 
 
 def _fits(layout: Layout, model: Arrays, *, rename: bool) -> bool:
+    """Whether a site's layout describes the server's model."""
     tied = {name for name, role in layout.roles.items() if role == "tied"}
     if len(layout.roles) != len(model) or not (rename or list(layout.roles) == list(model)):
         return False

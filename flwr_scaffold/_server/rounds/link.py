@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Reply)
 
 @dataclass(frozen=True)
 class Failure:
-    """In place of a reply: an error from the node or the network, or an unreadable answer."""
+    """What comes in place of a reply: an error from the node or the network, or nonsense."""
 
     reason: str
     answered: bool = False
@@ -23,7 +23,7 @@ class Failure:
 
 @dataclass
 class Traffic:
-    """Bytes of arrays and records."""
+    """The bytes that went down and came up in one round."""
 
     sent: int = 0
     received: int = 0
@@ -47,6 +47,8 @@ class Link(Protocol):
 
 @dataclass
 class SecureSum:
+    """The outcome of one secure sum: its total or why there is none, and who dropped out."""
+
     total: NDArray | None = None
     why_not: str = "Too many sites dropped out for the rest to stay hidden."
     metric_names: dict[int, str] = field(default_factory=dict)  # for each node in the total
@@ -54,6 +56,8 @@ class SecureSum:
 
 
 class SecureLink(Link, Protocol):
+    """A link that can also take a secure sum."""
+
     weight_key: str
 
     def secure_sum(

@@ -20,6 +20,8 @@ Moments = dict[str, Arrays]
 
 @dataclass(frozen=True)
 class Model:
+    """The global model, with what the server's optimiser remembers of its steps."""
+
     x: Arrays  # what the sites train from
     result: Arrays  # what users evaluate and get back; under the plain step, the same arrays
     moments: Moments = field(default_factory=dict)
@@ -32,7 +34,7 @@ class Model:
 
 
 def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> Model:
-    """Buffers are only averaged: a longer step could make a variance negative."""
+    """The model after one round. Buffers are only averaged: a long step could spoil a variance."""
     trained, rate = layout.select(model.x, "trained"), settings.step_size
     ahead: Arrays = {}
     moments: Moments = {}
@@ -96,7 +98,7 @@ def _adam(update: Arrays, moments: Moments, rate: float) -> tuple[Arrays, Moment
 
 
 def _with(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
-    """Every change to the model passes here, so none that is not finite can be committed."""
+    """The model with some arrays replaced. Every change passes here, so none can hold NaN."""
     with np.errstate(over="ignore"):
         changes = {name: cast_like(np.asarray(each), model[name]) for name, each in changes.items()}
     for name, array in changes.items():

@@ -25,6 +25,8 @@ _MOMENT = "moment."
 
 
 class _Metadata(BaseModel):
+    """All in a checkpoint that is not an array."""
+
     round: int
     seed: int
     settings: dict[str, Any]
@@ -40,17 +42,19 @@ class _Metadata(BaseModel):
 def make_controls(
     settings: Settings, folder: Path | None, total: Arrays, metadata: dict[str, Any]
 ) -> Ledger | Totals:
+    """The ledger or, under secure aggregation, the totals."""
     if settings.secure_aggregation:
         return Totals(total=total, **metadata)
     return Ledger(folder and folder / CONTROLS, total, metadata)
 
 
 def files(folder: Path) -> list[Path]:
+    """The files that belong to the run in a folder."""
     return [folder / CHECKPOINT, folder / _FROZEN, folder / HISTORY, *folder.glob(f"{CONTROLS}/*")]
 
 
 def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) -> None:
-    """Commit. Until the last write's rename, the folder holds the previous checkpoint."""
+    """Write the checkpoint. Until the last rename, the folder holds the previous one."""
     layout, model, members = state.layout, state.model, state.members
     if state.fingerprints and not (folder / CHECKPOINT).exists():
         storage.write(folder / _FROZEN, {"model": layout.select(model.x, "frozen")}, durable=True)
@@ -107,7 +111,7 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
-    """It kept a site's membership and its entry in the ledger as one record."""
+    """Format 1's metadata in today's form. It had one record for a member and its entry."""
     progress, members, entries = old["progress"], {}, {}
     for site, each in old["members"].items():
         members[site] = Member(each["node"], each["last_heard"], each["missed"])

@@ -22,6 +22,8 @@ _FIXED = "weighting", "controls", "secure_aggregation"  # they give the stored s
 
 
 class StateFolder:
+    """The folder of one run's checkpoint and history, with the lock that keeps others out."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
@@ -29,7 +31,7 @@ class StateFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The one way to hold the folder. Blocks may nest."""
+        """A block in which this run holds the folder. Blocks may nest."""
         first = not self._lock.is_locked
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -20,6 +20,8 @@ _STALE_SCALE = 1e4  # how far `scale` may exceed every present term
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Entry:
+    """A site's line in the ledger: its weight, and which control it has."""
+
     weight: float
     version: str  # digest of the control, and its name on disk
     squared_norm: float
@@ -32,7 +34,7 @@ class Entry:
 
 
 class ControlFolder:
-    """`Scratch`, for controls that must outlive the process. A file in it never changes."""
+    """Controls as files that outlive the process, used as `Scratch` is. A file never changes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -59,7 +61,7 @@ class ControlFolder:
 
 
 class Ledger:
-    """Keeps `total` equal to Σ w_i c_i over the entries that count."""
+    """Each site's control, and `total`, which it keeps at Σ w_i c_i over the entries that count."""
 
     def __init__(self, folder: Path | None, total: Arrays, metadata: dict[str, Any]) -> None:
         self.total = total
@@ -92,10 +94,11 @@ class Ledger:
         self._disk.put(version, control)
 
     def view(self, version: str) -> Arrays:
-        """A control, unchecked."""
+        """A control straight from disk, without the check that `read` makes."""
         return self._disk.view(version)
 
     def read(self, version: str) -> Arrays:
+        """A control, checked against its version."""
         control = self.view(version)
         if storage.digest(control) != version:
             raise ScaffoldError(
@@ -140,7 +143,7 @@ class Ledger:
             self._release(entry.version)
 
     def resum_if_imprecise(self) -> None:
-        """A huge control rounds the others out of the total. Once it has gone, sum them afresh."""
+        """Sum the controls afresh if a huge one, now gone, had rounded the others out."""
         if not any(_STALE_SCALE * entry.term >= self._scale for entry in self._counted()):
             for total in self.total.values():
                 total.fill(0)

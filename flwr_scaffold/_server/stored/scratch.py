@@ -16,6 +16,8 @@ _Contents = tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]
 
 
 class Scratch:
+    """Sets of arrays by key, in one temporary file whose space is used again."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="flwr-scaffold-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -48,7 +50,7 @@ class Scratch:
         self._places[key] = offset, size, _shared(contents)
 
     def view(self, key: str) -> Arrays:
-        """Read-only, and good until the key is dropped."""
+        """The arrays under a key. They are read-only, and good until it is dropped."""
         offset, size, contents = self._places[key]
         data = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
         arrays: Arrays = {}
