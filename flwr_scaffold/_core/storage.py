@@ -95,7 +95,7 @@ def sweep(folder: Path) -> None:
     """Delete what a killed `write` left: our temporary file, or the one that safetensors makes."""
     for pattern in "[0-9a-f]" * 32 + _PARTIAL, ".tmp" + "[0-9A-Za-z]" * 6:
         for path in folder.glob(pattern):
-            path.unlink()
+            path.unlink(missing_ok=True)
 
 
 def read(path: Path) -> tuple[dict[str, Arrays], str]:

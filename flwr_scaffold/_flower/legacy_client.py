@@ -112,7 +112,7 @@ class ScaffoldClient(NumPyClient):
         losses = [self.train_step(batch).detach() for batch in source]
         if not losses or is_private(self.optimizer):  # no accountant has counted the loss
             return {}
-        return {"loss": torch.stack(losses).double().mean().item()}
+        return {"loss": torch.stack(losses).cpu().double().mean().item()}
 
     def audit(self) -> Audit:
         """Recompute the full gradient at each stored anchor, and compare the control with them.

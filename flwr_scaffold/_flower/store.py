@@ -48,6 +48,7 @@ class SiteStore:
 
     def write(self, name: str, groups: dict[str, Arrays], metadata: str) -> None:
         if self.folder:
+            storage.sweep(self.folder)
             storage.write(self.folder / f"{name}.safetensors", groups, metadata)
             return
         records, key = self._context.state, _key(name)

@@ -13,9 +13,9 @@ from .._core.algorithm import squared_norm
 from .._core.errors import ScaffoldError
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
-from .group import Count, Group, Tracked
+from .group import Count, Group, Pool, Tracked
 from .hooks import parameters_of, plain_sgd_rates
-from .tensors import to_array, to_arrays, to_tensor, wide
+from .tensors import to_array, to_arrays
 
 _MARK = "_scaffold_corrected"
 
@@ -48,9 +48,9 @@ class Corrector:
         if not groups:
             return False
         count = 1.0 if taken is None else taken
+        for group in groups:
+            group.count = _plus(group.count, count)
         if not self._correction.enabled:
-            for group in groups:
-                group.count += count
             return True
         gradients = [group.gradients() for group in groups]
         self._record(groups, gradients, taken)
@@ -63,60 +63,49 @@ class Corrector:
 
     def result(self, names: dict[Tracked, str]) -> LocalResult:
         """All but the model, for the parameters in `names` and under those names."""
-        steps: dict[str, float] = defaultdict(float)
-        parts: dict[str, list[tuple[Group, int]]] = defaultdict(list)
+        counts: dict[Tracked, float] = defaultdict(float)
         for group in (group for groups in self._groups.values() for group in groups):
-            for index, tracked in enumerate(group.tracked):
-                if tracked in names and (count := float(group.count)):
-                    steps[names[tracked]] += count
-                    parts[names[tracked]].append((group, index))
-        if not steps:
+            count = float(group.count)
+            for each in group.tracked:
+                counts[each] += count
+        stepped = {name: each for each, name in names.items() if counts[each]}
+        if not any(counts.values()):
             raise never_stepped()
-        training = LocalResult(steps=round(max(steps.values())), mean_gradient={}, start={}, end={})
+        steps = round(max(map(counts.__getitem__, stepped.values() or counts)))
+        result = LocalResult(steps=steps, mean_gradient={}, start={}, end={})
         if not self._correction.enabled:
-            return training
-
-        def mean(name: str, of: Callable[[Group], list[torch.Tensor]]) -> torch.Tensor:
-            first, *others = (of(group)[index] for group, index in parts[name])
-            return sum(others, first).div_(steps[name])
-
-        stepped = {tracked: name for tracked, name in names.items() if name in steps}
-        training.mean_gradient = {name: to_array(mean(name, lambda g: g.sums)) for name in steps}
-        training.step_sums = {
-            name: steps[name] * tracked.rate for tracked, name in stepped.items() if tracked.rate
-        }
+            return result
+        for name, each in stepped.items():
+            result.mean_gradient[name] = to_array(each.draws.div_(counts[each]))
+            if each.rate:
+                result.step_sums[name] = counts[each] * each.rate
         if guarded := float(self._guarded_steps):
-            training.gate = min(float(self._gates) / guarded, 1.0)
-        if starts := {name: each.start for each, name in stepped.items() if each.start is not None}:
-            offset = {name: to_array(mean(name, lambda g: g.offsets)) for name in starts}
-            squares = sum(float(mean(name, lambda g: g.squares)) for name in starts)
-            spread = max(squares - squared_norm(offset.values()), 0.0)
-            training.anchors = AnchorSummary(to_arrays(starts, starts.values()), offset, spread)
-        return training
+            result.gate = min(float(self._gates) / guarded, 1.0)
+        result.anchors = _summary(stepped, counts)
+        return result
 
     def release(self) -> None:
-        """Let go of the model and the sums, which the hooks' reference cycles would keep."""
+        """Let go of the model and the sums, which reference cycles would keep."""
+        for each in self.tracked:
+            each.pool.tracked.clear()
         self._known, self._groups = {}, {}
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
-        """Made at the first step, since a trainer may move the model before it starts."""
-        rates, alike = plain_sgd_rates(optimizer), defaultdict(list)
+        """Lay out a new set of parameters. A trainer may move the model until its first step."""
+        new: dict[object, dict[torch.Tensor, str]] = defaultdict(dict)
         for parameter in parameters:
             if parameter not in self._known:
-                self._known[parameter] = self._track(parameter, rates.get(parameter))
+                self._known[parameter] = None
+                if (name := self._name_of(parameter)) is not None:
+                    new[parameter.device, parameter.dtype][parameter] = name
+        for names in new.values():
+            pool = Pool(names, plain_sgd_rates(optimizer), self._correction)
+            self._known |= {each.parameter: each for each in pool.tracked}
+        alike = defaultdict(list)
+        for parameter in parameters:
             if tracked := self._known[parameter]:
-                alike[parameter.device, wide(parameter)].append(tracked)
-        return [Group(tracked, self._correction) for tracked in alike.values()]
-
-    def _track(self, parameter: torch.Tensor, rate: float | None) -> Tracked | None:
-        if (name := self._name_of(parameter)) is None:
-            return None
-        start = None
-        if self._correction.keeps_anchors:
-            x = self._correction.model.get(name)
-            start = parameter.detach() if x is None else to_tensor(x).to(parameter)
-            start = start.to(wide(parameter), copy=x is None)
-        return Tracked(parameter, name, start, rate)
+                alike[parameter.device, parameter.dtype].append(tracked)
+        return [Group(tracked) for tracked in alike.values()]
 
     def _record(
         self, groups: list[Group], gradients: list[list[torch.Tensor]], taken: torch.Tensor | None
@@ -136,12 +125,31 @@ class Corrector:
             return None
         gate = None
         if size := sum(group.squared_control for group in groups):
-            first, *others = (group.product() for group in groups)
+            first, *others = (pool.product() for group in groups for pool in group.pools)
             gate = sum((each.to(first.device) for each in others), first).div_(size).clamp_(0, 1)
-        share = 1.0 if gate is None else gate
-        self._gates += share * count if isinstance(count, torch.Tensor) else share
-        self._guarded_steps += count
+        share: Count = count
+        if gate is not None:
+            share = gate * count.to(gate.device) if isinstance(count, torch.Tensor) else gate
+        self._gates = _plus(self._gates, share)
+        self._guarded_steps = _plus(self._guarded_steps, count)
         return gate
+
+
+def _plus(total: Count, count: Count) -> Count:
+    """A sum of counts, which may be on different devices."""
+    if isinstance(total, torch.Tensor) and isinstance(count, torch.Tensor):
+        count = count.to(total.device)
+    return total + count
+
+
+def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> AnchorSummary:
+    start, offset, squares = {}, {}, 0.0
+    for name, each in stepped.items():
+        if each.start is None or each.offsets is None or each.squares is None:
+            return AnchorSummary()
+        start[name], offset[name] = to_array(each.start), to_array(each.offsets.div_(counts[each]))
+        squares += float(each.squares) / counts[each]
+    return AnchorSummary(start, offset, max(squares - squared_norm(offset.values()), 0.0))
 
 
 def _corrected_by_another(gradient: torch.Tensor | None, optimizer: Optimizer) -> bool:

@@ -1,4 +1,8 @@
-"""The tensors behind a step: sums of gradients and anchors, the control and the correction."""
+"""The tensors behind a step: sums of gradients and anchors, the control and the correction.
+
+On an accelerator a foreach call is one kernel only if all its tensors share a device and a dtype,
+and each pair shares its strides. Everything here is laid out to keep it so.
+"""
 
 from dataclasses import dataclass
 
@@ -6,52 +10,104 @@ import torch
 
 from .._core.algorithm import squared_norm
 from .._site.training import Correction
-from .tensors import assign, flat_zeros, to_tensor
+from .tensors import assign, flat_zeros, laid_out_like, wide
 
 Count = float | torch.Tensor  # a tensor where only the device knows which steps were skipped
 
 
 @dataclass(eq=False)
 class Tracked:
-    """A parameter of the global model that an optimiser has stepped."""
+    """A parameter of the global model that an optimiser has stepped, and its running sums."""
 
     parameter: torch.Tensor
     name: str  # a stand-in, while it cannot be told from others
-    start: torch.Tensor | None  # its value before the first step, if anchors are kept
     rate: float | None  # η, under plain SGD
+    pool: "Pool"
+    draws: torch.Tensor  # Σ γ_k
+    correction: torch.Tensor | None = None  # c − c_i, unless that is zero
+    squared_control: float = 0.0  # ‖c_i‖², under the guard
+    start: torch.Tensor | None = None  # x, if anchors are kept
+    offsets: torch.Tensor | None = None  # Σ (α_k − x). Sums of α itself would cancel in float32.
+    squares: torch.Tensor | None = None  # Σ‖α_k − x‖²
+
+
+class Pool:
+    """Parameters that were first stepped together, whose sums are views of one vector.
+
+    A parameter is in one pool, however many sets of parameters it is later stepped with.
+    """
+
+    def __init__(
+        self,
+        names: dict[torch.Tensor, str],
+        rates: dict[torch.Tensor, float],
+        correction: Correction,
+    ) -> None:
+        self._draws, views = flat_zeros(list(names), empty=not correction.enabled)
+        self.tracked = [
+            Tracked(parameter, name, rates.get(parameter), self, view)
+            for (parameter, name), view in zip(names.items(), views, strict=True)
+        ]
+        for each in self.tracked:
+            if (array := correction.of(each.name)) is not None and array.any():
+                each.correction = laid_out_like(each.parameter, array)
+        if correction.keeps_anchors:
+            self._keep_anchors(correction)
+        if correction.guard:
+            self._keep_control(correction)
+
+    def product(self) -> torch.Tensor:
+        """⟨γ, c_i⟩, as the growth of ⟨Σ γ_k, c_i⟩: one call, where γ itself is many tensors."""
+        before, self._product = self._product, torch.dot(self._draws, self._control)
+        return self._product - before
+
+    def _keep_anchors(self, correction: Correction) -> None:
+        _, views = flat_zeros([each.parameter for each in self.tracked])
+        for each, view in zip(self.tracked, views, strict=True):
+            x, parameter = correction.model.get(each.name), each.parameter.detach()
+            if x is not None and parameter.itemsize >= x.itemsize:
+                each.start = laid_out_like(parameter, x)
+            else:
+                each.start = parameter.to(wide(parameter), copy=True)
+            each.offsets, each.squares = view, view.new_zeros(())
+
+    def _keep_control(self, correction: Correction) -> None:
+        self._control, views = flat_zeros([each.parameter for each in self.tracked])
+        self._product = self._draws.new_zeros(())
+        for each, view in zip(self.tracked, views, strict=True):
+            if (control := correction.control_of(each.name)) is None:
+                continue
+            assign(view, control)
+            each.squared_control = squared_norm([control])
+            same = view.is_cpu and view.itemsize == control.itemsize
+            if same and each.name in correction.control:  # one copy is enough
+                correction.control[each.name] = view.numpy()
 
 
 class Group:
-    """The parameters of one step that share a device and a precision, and their sums."""
+    """The parameters of one step that share a device and a dtype, as lists for foreach calls."""
 
-    def __init__(self, tracked: list[Tracked], correction: Correction) -> None:
-        self.tracked, guarded = tracked, correction.guard
+    def __init__(self, tracked: list[Tracked]) -> None:
+        self.tracked = tracked
         self.count: Count = 0.0
+        self.pools = list(dict.fromkeys(each.pool for each in tracked))
+        by_name = sorted(tracked, key=lambda each: each.name)
+        self.squared_control = sum(each.squared_control for each in by_name)
         self._parameters = [each.parameter for each in tracked]
+        self._draws = [each.draws for each in tracked]
         self._starts = [each.start for each in tracked if each.start is not None]
-        like = self._parameters if correction.enabled else [torch.zeros(0)]
-        self._sum, self.sums = flat_zeros(like)  # Σ γ_k
-        self.offsets = flat_zeros(like)[1] if self._starts else []  # Σ (α_k − x)
-        self.squares = [self._sum.new_zeros(()) for _ in self._starts]  # Σ‖α_k − x‖²
-
-        self._corrections: dict[int, torch.Tensor] = {}
-        for index, each in enumerate(tracked):
-            if (array := correction.of(each.name)) is not None and array.any():
-                self._corrections[index] = to_tensor(array).to(self._sum.device, self._sum.dtype)
-
-        self._control, views = flat_zeros(like if guarded else [torch.zeros(0)])
-        controls = {each.name: correction.control_of(each.name) for each in tracked if guarded}
-        for view, (name, control) in zip(views, controls.items(), strict=False):
-            if control is not None:
-                assign(view, control)
-                same = view.is_cpu and view.itemsize == control.itemsize
-                if same and name in correction.control:  # one copy is enough
-                    correction.control[name] = view.numpy()
-        self.squared_control = squared_norm(c for _, c in sorted(controls.items()) if c is not None)
-        self._product = self._sum.new_zeros(())
+        self._offsets = [each.offsets for each in tracked if each.offsets is not None]
+        self._squares = [each.squares for each in tracked if each.squares is not None]
+        self._corrections = {
+            index: each.correction
+            for index, each in enumerate(tracked)
+            if each.correction is not None
+        }
+        self._device, self._dtype = self._draws[0].device, self._draws[0].dtype
+        self._is_narrow = self._parameters[0].dtype != self._dtype
 
     def gradients(self) -> list[torch.Tensor]:
-        """A dense one for each parameter."""
+        """A dense gradient for each parameter."""
         return [
             self._dense(index)
             if (gradient := each.grad) is None or gradient.is_sparse
@@ -60,29 +116,39 @@ class Group:
         ]
 
     def record(self, gradients: list[torch.Tensor], taken: torch.Tensor | None) -> None:
-        torch._foreach_add_(self.sums, gradients)
-        self.count += 1.0 if taken is None else taken
-        if self._starts:  # sums of α itself would cancel in float32
-            offsets = torch._foreach_sub(self._parameters, self._starts)
+        """Add the draw and the anchor to their sums."""
+        torch._foreach_add_(self._draws, self._widened(gradients))
+        if self._starts:
+            offsets = torch._foreach_sub(self._widened(self._parameters), self._starts)
             if taken is not None:
-                torch._foreach_mul_(offsets, taken)
-            torch._foreach_add_(self.offsets, offsets)
+                torch._foreach_mul_(offsets, taken.to(self._device, self._dtype))
+            torch._foreach_add_(self._offsets, offsets)
             norms = torch._foreach_norm(offsets)
-            torch._foreach_addcmul_(self.squares, norms, norms)
-
-    def product(self) -> torch.Tensor:
-        """⟨γ, c_i⟩, as the growth of ⟨Σ γ_k, c_i⟩: one call, where γ itself is many tensors."""
-        before, self._product = self._product, torch.dot(self._sum, self._control)
-        return self._product - before
+            torch._foreach_addcmul_(self._squares, norms, norms)
 
     def correct(self, gradients: list[torch.Tensor], gate: torch.Tensor | None) -> None:
-        corrections = list(self._corrections.values())
+        """γ += t·(c − c_i), where t is `gate`, or else 1."""
+        if not (corrections := list(self._corrections.values())):
+            return
         targets = [gradients[index] for index in self._corrections]
-        if corrections and gate is None:
-            torch._foreach_add_(targets, corrections)
-        elif corrections and gate is not None:
-            gates = [gate.to(self._sum.device)] * len(targets)
-            torch._foreach_addcmul_(targets, corrections, gates)
+        sums = self._widened(targets)
+        if gate is None:
+            torch._foreach_add_(sums, corrections)
+        elif self._device.type == "cpu":  # one pass, where there is no fast path to lose
+            torch._foreach_addcmul_(sums, corrections, [gate.to(self._device)] * len(sums))
+        else:
+            gate = gate.to(self._device, self._dtype)
+            torch._foreach_add_(sums, torch._foreach_mul(corrections, gate))
+        if self._is_narrow:
+            torch._foreach_copy_(targets, sums)
+
+    def _widened(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """16-bit tensors in float32. Of the foreach calls, only the copy is quick across dtypes."""
+        if not self._is_narrow:
+            return tensors
+        copies = [torch.empty_like(each, dtype=self._dtype) for each in tensors]
+        torch._foreach_copy_(copies, tensors)
+        return copies
 
     def _dense(self, index: int) -> torch.Tensor:
         parameter = self._parameters[index]

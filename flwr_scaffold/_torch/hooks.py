@@ -1,6 +1,7 @@
 """Getting at the true gradient, once for each step that an optimiser takes."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from .._core.errors import ScaffoldError
+from .tensors import flat_zeros
 
 # Called with the gradients ready in `p.grad`. `taken` is None, or a 0-d tensor that is 0 if the
 # optimiser will skip this step: reading it on the host would make a GPU wait. It returns whether
@@ -186,12 +188,19 @@ def _check_kind(optimizer: Optimizer) -> None:
 
 
 def _unscale(optimizer: Any) -> torch.Tensor:
-    """GradScaler leaves both the unscaling and the skipping to a fused optimiser."""
-    skipped, scale = optimizer.found_inf > 0, optimizer.grad_scale
-    for group in optimizer.param_groups:
-        for gradient in (each.grad for each in group["params"] if each.grad is not None):
-            if scale is not None:
-                gradient.div_(scale.to(gradient.device))
-            gradient.masked_fill_(skipped.to(gradient.device), 0)
+    """Do the unscaling that GradScaler leaves to a fused optimiser. Return 0 for a skipped step."""
+    skipped, scale = (optimizer.found_inf > 0).reshape(()), optimizer.grad_scale
+    alike = defaultdict(list)
+    for parameter in parameters_of(optimizer):
+        if (gradient := parameter.grad) is not None:
+            alike[gradient.device, gradient.dtype].append(gradient)
+    for (device, _), gradients in alike.items():
+        # No foreach call clears an inf or a NaN without a read on the host, so join them first.
+        flat, views = flat_zeros(gradients)
+        torch._foreach_copy_(views, gradients)
+        if scale is not None:
+            flat.div_(scale.to(device).reshape(()))
+        flat.masked_fill_(skipped.to(device), 0)
+        torch._foreach_copy_(gradients, views)
     optimizer.grad_scale = None
-    return (~skipped).float().reshape(())  # type: ignore[no-any-return]
+    return (~skipped).float()  # type: ignore[no-any-return]

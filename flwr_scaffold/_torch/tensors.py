@@ -40,23 +40,31 @@ def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:
         return tensor.copy_(to_tensor(array))
 
 
-def flat_zeros(parameters: list[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """One vector, and a view of it for each parameter.
+def laid_out_like(parameter: torch.Tensor, array: NDArray) -> torch.Tensor:
+    """An array with the parameter's device and strides, in its control's dtype. Only read it."""
+    if parameter.is_contiguous() and array.flags.c_contiguous:
+        return to_tensor(array).to(parameter.device, wide(parameter))
+    return assign(torch.empty_like(parameter, dtype=wide(parameter)), array)
 
-    The views have the parameters' strides, which keeps foreach on its fast path.
+
+def flat_zeros(
+    parameters: list[torch.Tensor], *, empty: bool = False
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """One vector, and for each parameter a view of it with that parameter's strides.
+
+    With `empty`, all of them have no values.
     """
-    sizes = [parameter.numel() for parameter in parameters]
     like = parameters[0].new_empty(0, dtype=wide(parameters[0]))
-    # NumPy asks for huge pages, which take half the time to fill.
-    on_cpu = like.is_cpu and any(sizes)
-    flat = (
-        torch.from_numpy(np.zeros(sum(sizes), like.numpy().dtype))
-        if on_cpu
-        else like.new_zeros(sum(sizes))
-    )
+    if empty:
+        return like, [like] * len(parameters)
+    sizes = [parameter.numel() for parameter in parameters]
+    if like.is_cpu and any(sizes):  # NumPy asks for huge pages, which take half the time to fill
+        flat = torch.from_numpy(np.zeros(sum(sizes), like.numpy().dtype))
+    else:
+        flat = like.new_zeros(sum(sizes))
     return flat, [
-        piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
-        if not each.is_contiguous()
-        else piece.view(each.shape)
+        piece.view(each.shape)
+        if each.is_contiguous()
+        else piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
         for piece, each in zip(flat.split(sizes), parameters, strict=True)
     ]
