@@ -66,13 +66,14 @@ def form(parameter: NDArray, bits: Bits) -> Form:
     return (size,), np.dtype(np.uint8)
 
 
-def step_norm(arrays: Arrays, bits: Bits) -> float:
+def step_norm(packed: Arrays, bits: Bits, model: Arrays) -> float:
     """The norm of one rounding step in every value, which bounds the norm of the rounding."""
     total = 0.0
-    for array in arrays.values() if bits else []:
-        scales = np.abs(_grouped(array.reshape(-1))).max(1) / _levels(bits or 8)
-        total += float(np.square(np.repeat(scales, _GROUP)[: array.size], dtype=float).sum())
-    return float(np.sqrt(total))
+    for name, array in packed.items() if bits else []:
+        scales, _ = _split(array, model[name])
+        sizes = np.minimum(_GROUP, np.arange(model[name].size, 0, -_GROUP))
+        total += float(np.square(scales, dtype=float) @ sizes)
+    return math.sqrt(total)
 
 
 def _fit_decay(control: NDArray, parameter: NDArray) -> float:
@@ -92,34 +93,45 @@ def _pack(array: NDArray, bits: int, seed: str) -> NDArray:
         groups = _grouped(block)
         scales = np.abs(groups).max(1, keepdims=True) / levels
         with np.errstate(invalid="ignore"):  # a NaN stays in its scale, and is rejected there
-            steps = groups / np.where(scales, scales, 1) + random.random(groups.shape, np.float32)
-            codes = (np.floor(steps).clip(-levels, levels) + levels).astype(np.uint8).reshape(-1)
+            steps = groups / np.where(scales, scales, 1)
+            steps += random.random(groups.shape, np.float32)
+            codes = np.floor(steps, out=steps).astype(np.int16).reshape(-1)
+        codes = (codes.clip(-levels, levels) + levels).astype(np.uint8)
         if bits == 4:
-            codes = codes[::2] | codes[1::2] << 4
+            pairs = codes.view("<u2")
+            codes = (pairs | pairs >> 4).astype(np.uint8)
         all_scales.append(scales.reshape(-1).view(np.uint8))
         all_codes.append(codes[: _ceil(block.size * bits, 8)])
     return np.concatenate([np.zeros(0, np.uint8), *all_scales, *all_codes])
 
 
 def _unpack(packed: NDArray, bits: int, parameter: NDArray) -> NDArray:
-    array = np.empty(parameter.shape, control_dtype(parameter))
-    split = _ceil(array.size, _GROUP) * array.itemsize
-    all_scales, all_codes = packed[:split].view(array.dtype), packed[split:]
-    for index, block in enumerate(blocks(array)):
+    scales, all_codes = _split(packed, parameter)
+    values = np.empty(scales.size * _GROUP, scales.dtype)
+    for index, block in enumerate(blocks(values)):
         codes = all_codes[index * BLOCK * bits // 8 :][: BLOCK * bits // 8]
-        scales = all_scales[index * BLOCK // _GROUP :][: BLOCK // _GROUP]
         if bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], 1).reshape(-1)
-        block[:] = codes[: block.size]
-        block -= _levels(bits)
+            pairs = codes.astype("<u2")
+            codes = ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
+        steps = _grouped((codes - np.uint8(_levels(bits))).view(np.int8))
+        groups = block.reshape(steps.shape)
+        groups[:] = steps
         with np.errstate(invalid="ignore", over="ignore"):
-            block *= np.repeat(scales, _GROUP)[: block.size]
-    return array
+            groups *= scales[index * BLOCK // _GROUP :][: len(groups), None]
+    return values[: parameter.size].reshape(parameter.shape)
+
+
+def _split(packed: NDArray, parameter: NDArray) -> tuple[NDArray, NDArray]:
+    """A packed array's scales and its codes."""
+    dtype = control_dtype(parameter)
+    end = _ceil(parameter.size, _GROUP) * dtype.itemsize
+    return packed[:end].view(dtype), packed[end:]
 
 
 def _grouped(values: NDArray) -> NDArray:
-    padding = np.zeros(-values.size % _GROUP, values.dtype)
-    return np.concatenate([values, padding]).reshape(-1, _GROUP)
+    if padding := -values.size % _GROUP:
+        values = np.concatenate([values, np.zeros(padding, values.dtype)])
+    return values.reshape(-1, _GROUP)
 
 
 def _levels(bits: int) -> int:

@@ -70,12 +70,14 @@ def check_format(found: object, what: str, oldest: int = 1) -> None:
 
 
 def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = False) -> None:
-    """Replace `path` in one step. With `durable`, the contents reach the disk before the name."""
+    """Write a file whole or not at all. With `durable`, a crash leaves the old one or the new."""
     arrays = {name: np.asarray(array, order="C") for name, array in flatten(groups).items()}
     header = {"format": str(FORMAT), "facts": metadata, "checksum": digest(arrays, metadata)}
     partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not durable:  # its pages are quick to reuse, and ext4 flushes what replaces a file
+            path.unlink(missing_ok=True)
         safetensors.numpy.save_file(arrays, partial, header)
         if durable:
             _sync(partial)
@@ -85,8 +87,9 @@ def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = F
     except (OSError, safetensors.SafetensorError) as error:
         if partial.exists():
             partial.unlink()
+        intact = " What was saved before is intact." if durable else ""
         raise ScaffoldError(
-            f"Could not write {path}: {error}. What was saved before is intact. "
+            f"Could not write {path}: {error}.{intact} "
             "Check the folder's free space and permissions."
         ) from error
 
@@ -98,31 +101,35 @@ def sweep(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Arrays], str]:
-    """The groups of arrays and the metadata in a file, checked against its checksum."""
+def read(path: Path, *, mapped: bool = False) -> tuple[dict[str, Arrays], str]:
+    """The groups of arrays and the metadata in a file, checked against its checksum.
+
+    `mapped` spares the copy, for floats. Let go of them before the file is replaced.
+    """
     with _open(path) as file:
-        header = file.metadata()
-        arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+        header, names = file.metadata(), file.offset_keys()
+        arrays = _map(path) if mapped else {name: file.get_tensor(name) for name in names}
         if digest(arrays, header["facts"]) != header["checksum"]:
             raise ValueError("its checksum does not match")
     return unflatten(arrays), header["facts"]
 
 
 def view(path: Path) -> dict[str, Arrays]:
-    """A file of controls, mapped into memory where `read` would copy. The caller checks it.
+    """A file of floats, mapped into memory and not checked: the caller does that."""
+    with _open(path):
+        return unflatten(_map(path))
 
-    The copy would add a third to the time that the server takes for a reply.
-    """
-    with _open(path), path.open("rb") as file:
+
+def _map(path: Path) -> Arrays:
+    with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start, data = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     del header["__metadata__"]
-    dtypes = {"F32": "<f4", "F64": "<f8"}
-    arrays: Arrays = {
+    dtypes = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+    return {
         key: np.ndarray(each["shape"], dtypes[each["dtype"]], data, start + each["data_offsets"][0])
         for key, each in header.items()
     }
-    return unflatten(arrays)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Where a site keeps things: a folder for each run and site, or else ``Context.state``."""
 
+import copy
 import hashlib
 from os import PathLike
 from pathlib import Path
@@ -21,7 +22,7 @@ _CONTEXT_LIMIT = 64 * 2**20
 
 def read_site_state(context: Context, state_dir: StateDir = None) -> SiteState | None:
     """What this site has stored in this run, if anything. Give the ``state_dir`` it trains with."""
-    return load_state(SiteStore(context, state_dir))
+    return copy.deepcopy(load_state(SiteStore(context, state_dir)))  # off the mapped file
 
 
 class SiteStore:
@@ -38,7 +39,7 @@ class SiteStore:
     def read(self, name: str) -> tuple[dict[str, Arrays], str] | None:
         if self.folder:
             path = self.folder / f"{name}.safetensors"
-            return storage.read(path) if path.exists() else None
+            return storage.read(path, mapped=True) if path.exists() else None
         records, key = self._context.state, _key(name)
         if not (header := records.config_records.get(key)):
             return None

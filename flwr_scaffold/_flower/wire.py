@@ -62,9 +62,19 @@ def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[An
 
 def encode(array: NDArray) -> Array:
     """An array in Flower's encoding."""
-    if isinstance(data := array.base, bytes):  # it came from `view`, so it is encoded already
-        return Array(str(array.dtype), array.shape, NPY, data)
-    return Array(array)
+    data: object = array.base
+    if not isinstance(data, bytes):  # one that came from `view` is encoded already
+        data = b"".join([_npy_header(array.shape, array.dtype), np.ravel(array).data])
+    return Array(str(array.dtype), array.shape, NPY, data)
+
+
+@lru_cache(maxsize=256)
+def _npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    """What `np.save` puts before the values, which it would copy twice."""
+    file = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
 
 
 def header(packet: Packet, model_key: str = "arrays") -> str:

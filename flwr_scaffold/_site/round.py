@@ -62,7 +62,7 @@ class SiteRound:
         # The site keeps what the server will compute from the delta as sent (L5).
         sent = codec.encode(delta, bits, f"{seed}/delta")
         control = next_control(old, codec.decode(sent, bits, correction.model))
-        kept = self._save(training, control, gap, codec.step_norm(delta, bits))
+        kept = self._save(training, control, gap, codec.step_norm(sent, bits, correction.model))
         # y − x travels unless it follows from the controls.
         moves = {
             name: np.asarray(widen(y) - training.start[name])
@@ -149,7 +149,7 @@ def _choose_control(
     if not instruction.version or not instruction.controls:
         return "new", {}
     if state and digest(state.control) == instruction.version:
-        return "own", state.control
+        return "own", {name: array.copy() for name, array in state.control.items()}
     return ("ledger", dict(instruction.control)) if instruction.control else ("lost", {})
 
 
