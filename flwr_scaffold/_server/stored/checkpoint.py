@@ -56,6 +56,8 @@ def files(folder: Path) -> list[Path]:
 def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) -> None:
     """Write the checkpoint. Until the last rename, the folder holds the previous one."""
     layout, model, members = state.layout, state.model, state.members
+    if isinstance(state.controls, Ledger):
+        state.controls.flush()
     if state.fingerprints and not (folder / CHECKPOINT).exists():
         storage.write(folder / _FROZEN, {"model": layout.select(model.x, "frozen")}, durable=True)
     x, result = (layout.select(each, "trained", "buffer") for each in (model.x, model.result))

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,24 +36,39 @@ class Entry:
 
 
 class ControlFolder:
-    """Controls as files that outlive the process, used as `Scratch` is. A file never changes."""
+    """Controls as files that outlive the process, used as `Scratch` is. A file never changes.
+
+    A file is written while the next reply is checked, one at a time.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._keys = {each.stem for each in path.glob("[0-9a-f]" * 32 + ".safetensors")}
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: dict[str, Future[None]] = {}
 
     def keys(self) -> set[str]:
         return set(self._keys)
 
     def put(self, key: str, arrays: Arrays) -> None:
         if key not in self._keys:
-            storage.write(self._file(key), {"control": arrays}, durable=True)
+            self.flush()
+            write = partial(storage.write, self._file(key), {"control": arrays}, durable=True)
+            self._writing[key] = self._writer.submit(write)
             self._keys.add(key)
 
+    def flush(self) -> None:
+        """Wait until every control is on disk."""
+        while self._writing:
+            self._writing.popitem()[1].result()
+
     def view(self, key: str) -> Arrays:
+        if key in self._writing:
+            self.flush()
         return storage.view(self._file(key)).get("control", {})
 
     def drop(self, key: str) -> None:
+        self.flush()
         with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
             self._file(key).unlink(missing_ok=True)
             self._keys.discard(key)
@@ -92,6 +109,11 @@ class Ledger:
     def put(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once it is entered."""
         self._disk.put(version, control)
+
+    def flush(self) -> None:
+        """Wait until all that was `put` would survive a crash."""
+        if isinstance(self._disk, ControlFolder):
+            self._disk.flush()
 
     def view(self, version: str) -> Arrays:
         """A control straight from disk, without the check that `read` makes."""
