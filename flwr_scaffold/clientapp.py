@@ -11,6 +11,7 @@ from ._flower.compatibility import refuse_rewriters
 from ._flower.handler import correct_gradients
 from ._flower.mod import ScaffoldMod
 from ._flower.store import SiteStore, StateDir
+from ._site.pause import uncorrected
 from ._site.round import check_anchors
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
     from ._torch.session import Session
 
-__all__ = ["ScaffoldMod", "correct_drift", "correct_gradients"]
+__all__ = ["ScaffoldMod", "correct_drift", "correct_gradients", "uncorrected"]
 
 
 @contextmanager

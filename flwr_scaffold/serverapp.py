@@ -1,6 +1,6 @@
 """SCAFFOLD as a strategy of Flower's Message API."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -27,14 +27,18 @@ from ._flower.secagg import SecureGridLink
 from ._flower.strategy import (
     StrategyBase,
     cohort_size,
-    refuse_other_strategies,
     sampling,
     showing_settings,
 )
+from ._flower.subclasses import ShownMessages, refuse_other_strategies
+from ._server.reported.report import Report
+from ._server.rounds.plain import PlainRound
 from ._server.run import Run
 from ._server.settings import check_sampling
 
 __all__ = ["Scaffold"]
+
+Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 _TRAINING = "configure_train", "aggregate_train"
 
@@ -93,12 +97,14 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
             logger.warning("Evaluation is not secure: the server sees each site's metrics for it.")
         super().__init__(options)
         check_sampling(self, "train", "nodes")
-        self._averages_metrics = not options.get("train_metrics_aggr_fn")
+        self._flowers_mean = not options.get("train_metrics_aggr_fn") and self.train_metrics_aggr_fn
         self._timeout: float | None = 3600
         self._keys: list[str] = []  # the user's names for the arrays
         self._train_link: GridLink | None = None
         self._instructions: list[Message] = []  # when a caller sends them
-        self.aggregate_train = partial(self._then_commit, self.aggregate_train)  # type: ignore[method-assign]
+        self._shown: ShownMessages | None = None  # while a subclass aggregates
+        self.configure_train = partial(self._then_check, self.configure_train)  # type: ignore[method-assign]
+        self.aggregate_train = partial(self._aggregate, self.aggregate_train)  # type: ignore[method-assign]
 
     def summary(self) -> None:
         logger.info("\t├──> SCAFFOLD: %s", self._settings)
@@ -176,14 +182,9 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         run, link = self._run, self._train_link
         if not (run.round and link):
             return self._result(), None
-        link.remember(self._instructions)
-        self._instructions = []
+        replies = list(self._shown.restore(replies)) if self._shown else replies
         ours = run.aggregate(run.round, link.decode(replies, TrainReply))
-        reported = [metrics for _, metrics in run.round.report.site_metrics]
-        if self._averages_metrics:
-            reported = _comparable(reported)
-        contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
-        of_sites = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else {}
+        of_sites = self._metrics_of_sites(run.round.report)
         if of_sites:
             logger.info("Round %d, training: %s", server_round, of_sites)
         silence = {"scaffold/rounds-since-heard": list(run.rounds_since_heard().values())}
@@ -202,16 +203,58 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         )
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
 
+    def _aggregate(
+        self,
+        aggregate: Callable[..., Aggregate],
+        server_round: int,
+        replies: Iterable[Message],
+        *given: Any,
+        **named: Any,
+    ) -> Aggregate:
+        """What stands in place of `aggregate_train`, which a subclass may have overridden."""
+        round, link = self._run.round, self._train_link
+        if link:
+            link.remember(self._instructions)
+        self._instructions = []
+
+        def showing_models() -> Aggregate:
+            shown = replies
+            if link and isinstance(round, PlainRound) and self._overrides("aggregate_train"):
+                self._shown = ShownMessages(round, link, self._keys, self.arrayrecord_key)
+                shown = list(self._shown.show(replies))
+            elif self._overrides("aggregate_train"):
+                shown = list(replies)
+            try:
+                return aggregate(server_round, shown, *given, **named)
+            finally:
+                self._shown = None
+
+        return self._then_commit(showing_models)
+
+    def _metrics_of_sites(self, report: Report) -> Mapping[str, Any]:
+        """What `train_metrics_aggr_fn` makes of the replies. A secure sum has only a mean."""
+        if report.site_records and self.train_metrics_aggr_fn is not self._flowers_mean:
+            contents = list(map(RecordDict, report.site_records))
+        else:
+            reported = _comparable([metrics for _, metrics in report.site_metrics])
+            contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
+        return self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else {}
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Scaffold, method)
+
+    def _has_header(self, instruction: Message) -> bool:
+        return wire.HEADER in instruction.content
+
     def _train(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """A subclass gets lists, as it does from FedAvg. Otherwise messages pass one by one."""
-        configure, aggregate = (getattr(type(self), m) is getattr(Scaffold, m) for m in _TRAINING)
         with self._run.unlocking_on_error():
-            begin = self._begin if configure else self.configure_train
+            begin = self.configure_train if self._overrides("configure_train") else self._begin
             messages = begin(number, arrays, config, grid)
             replies = (self._train_link or self._link(grid)).send(messages)
-            return self.aggregate_train(number, replies if aggregate else list(replies))
+            return self.aggregate_train(number, replies)
 
     def _begin(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

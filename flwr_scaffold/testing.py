@@ -138,10 +138,10 @@ class InProcessGrid(Grid):
         return list(self._contexts)
 
     @property
-    def run(self) -> compatibility.Run:
+    def run(self) -> "compatibility.Run":
         return self._run
 
-    def set_run(self, run: compatibility.Run) -> None:
+    def set_run(self, run: "compatibility.Run") -> None:
         self._run = run
 
     def create_message(

@@ -72,6 +72,12 @@ class Federation(InProcessGrid):
         self.respond = respond
 
 
+def warnings_in(caplog):
+    """What the package has logged as a warning."""
+    records = [each for each in caplog.records if each.name == "flwr.scaffold"]
+    return [each.getMessage() for each in records if each.levelname == "WARNING"]
+
+
 def site_of(context):
     return context.node_config.get("site-id", context.node_config.get("partition-id"))
 

@@ -62,7 +62,7 @@ def calls_of_a_step(devices, dtype, memory_format, scaled, guard):
         keeps_anchors=True,
     )
     optimizer = Idle(names, {})
-    with intercept(optimizer, Corrector(correction, names.get).step):
+    with intercept(optimizer, Corrector(correction, names.get)):
         for _ in range(2):
             for parameter in names:
                 parameter.grad = torch.ones_like(parameter)
@@ -132,8 +132,9 @@ def test_a_parameter_has_one_sum_however_many_sets_it_is_stepped_in():
         for parameter in parameters[:count]:
             parameter.grad = torch.full((3,), float(count))
         with Calls() as calls:
-            corrector.step(Idle(parameters[:count], {}), None)
+            corrector.step(optimizer := Idle(parameters[:count], {}), None)
+        corrector.after_step(optimizer, bypassed=False)
         (sums,) = (args[0] for name, args, _ in calls.seen if name == "_foreach_add_")
         allocated |= {each.data_ptr() for each in sums}
-    means = corrector.result({each: each.name for each in corrector.tracked}).mean_gradient
+    means = corrector.result({each: each.name for each in corrector.tracked}, model).mean_gradient
     assert len(allocated) == 5 and [each[0] for each in means.values()] == [3, 3.5, 4, 4.5, 5]

@@ -15,12 +15,13 @@ from flwr.serverapp.strategy import FedAvg
 from numpy.testing import assert_allclose
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
 from flwr_scaffold.serverapp import Scaffold
 
-from .federation import Federation, site_of
+from .federation import Federation, site_of, warnings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -153,7 +154,37 @@ class TrainerWithLora(HuggingFace):
         transformers.Trainer(model, arguments, train_dataset=data).train()
 
 
-def two_rounds(parts, strategy, app):
+class ByHand:
+    """SCAFFOLD under Flower's FedAvg, as a mod that knows each parameter by its place."""
+
+    def __init__(self, personal):
+        self.personal = personal  # how many of the last parameters are the site's own
+        self.controls = {1: {}, 2: {}}  # by round and site
+
+    def __call__(self, message, context, call_next):
+        site, number = site_of(context), message.content["config"]["server-round"]
+        draws, old = [], self.controls[1]
+
+        def correct(optimizer):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            parameters = [each for each in parameters if each.grad is not None]
+            draws.append([each.grad.clone() for each in parameters])
+            shared = len(parameters) - self.personal
+            for index, parameter in enumerate(parameters[:shared] if number == 2 else []):
+                parameter.grad += sum(each[index] for each in old.values()) / 3 - old[site][index]
+
+        def before_step(optimizer, args, kwargs):
+            if not (closure := kwargs.get("closure")):
+                return correct(optimizer)
+            return args, kwargs | {"closure": lambda: (closure(), correct(optimizer))[0]}
+
+        with register_optimizer_step_pre_hook(before_step):
+            reply = call_next(message, context)
+        self.controls[number][site] = [sum(each) / len(each) for each in zip(*draws, strict=True)]
+        return reply
+
+
+def two_rounds(parts, strategy, app, **options):
     torch.manual_seed(0)
     original, models = parts.model(), []
 
@@ -173,7 +204,7 @@ def two_rounds(parts, strategy, app):
         models.append(np.concatenate([array.ravel() for array in arrays.to_numpy_ndarrays()]))
 
     initial = ArrayRecord(parts.state(original))
-    result = parts.strategy(strategy)(fraction_evaluate=0.0).start(
+    result = parts.strategy(strategy)(fraction_evaluate=0.0, **options).start(
         Federation(app, 3), initial, 2, evaluate_fn=keep
     )
     return models, result.train_metrics_clientapp[2]
@@ -182,14 +213,17 @@ def two_rounds(parts, strategy, app):
 @pytest.mark.parametrize(
     "kind", [Plain, PersonalHead, Lightning, Opacus, HuggingFace, TrainerWithLora]
 )
-def test_round_one_is_fedavgs_and_round_two_is_not(kind, tmp_path, caplog):
+def test_round_one_is_fedavgs_and_round_two_is_scaffolds(kind, tmp_path, caplog):
     parts = kind()
     parts.folder = tmp_path
-    theirs, _ = two_rounds(parts, FedAvg, ClientApp())
-    ours, metrics = two_rounds(parts, Scaffold, ClientApp(mods=[ScaffoldMod()]))
-    assert_allclose(ours[1], theirs[1], rtol=0, atol=1e-6)
-    assert np.abs(ours[2] - theirs[2]).max() > 1e-3
-    assert metrics["scaffold/accepted"] == 3 and "corrected" not in caplog.text
+    personal = 2 * (kind is PersonalHead)
+    fedavg, _ = two_rounds(parts, FedAvg, ClientApp())
+    by_hand, _ = two_rounds(parts, FedAvg, ClientApp(mods=[ByHand(personal)]))
+    ours, metrics = two_rounds(parts, Scaffold, ClientApp(mods=[ScaffoldMod()]), guard=False)
+    assert_allclose(ours[1], fedavg[1], rtol=0, atol=1e-6)
+    gap = np.linalg.norm(by_hand[2] - fedavg[2])
+    assert np.linalg.norm(ours[2] - by_hand[2]) < 0.01 * gap and gap > 1e-3
+    assert metrics["scaffold/accepted"] == 3 and len(warnings_in(caplog)) == bool(personal)
 
 
 def test_correct_drift_takes_pefts_keys():

@@ -10,15 +10,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 from numpy.testing import assert_allclose
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 from flwr_scaffold import ScaffoldError, read_site_state
-from flwr_scaffold.clientapp import correct_drift
+from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
+from flwr_scaffold.serverapp import Scaffold
 
-from .federation import Federation, site_of, train
+from .fedavg import fedavg_app
+from .federation import Federation, site_of, train, warnings_in
 from .problems import arrays_of
 
 SLOPES = torch.tensor([[1.0, -2.0], [3.0, 6.0]])
@@ -42,6 +45,25 @@ def plain(model, optimizer, batch, steps=5):
         optimizer.step()
 
 
+def federate_under_the_mod(make_optimizer, loop):
+    """Round 1 gives the controls. Its model is thrown away, so round 2 starts from the same."""
+
+    def fit(site, number, arrays):
+        model = Plane()
+        loop(model, make_optimizer(model), SLOPES[site].repeat(4, 1))
+        return arrays_of(model), 4
+
+    class StartingOver(Scaffold):
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, replies)
+            return ArrayRecord(Plane().state_dict()) if server_round == 1 else arrays, metrics
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2)
+    run = train("message", federation, arrays_of(Plane()), 2, kind=StartingOver, guard=False)
+    states = [read_site_state(federation.context(site)) for site in (0, 1)]
+    return SimpleNamespace(final=run.final, states=states)
+
+
 def federate(make_optimizer, loop, make_model=Plane, rounds=1, guard=False, **options):
     app = ClientApp()
 
@@ -61,8 +83,11 @@ def federate(make_optimizer, loop, make_model=Plane, rounds=1, guard=False, **op
     return SimpleNamespace(final=run.final, states=states, metrics=run.metrics)
 
 
-def check(make_optimizer, loop=plain, make_model=Plane, steps=5, **options):
-    run = federate(make_optimizer, loop, make_model, **options)
+def check(make_optimizer, loop=plain, make_model=Plane, steps=5, mod=False, **options):
+    if mod:
+        run = federate_under_the_mod(make_optimizer, loop)
+    else:
+        run = federate(make_optimizer, loop, make_model, **options)
     for state, slope in zip(run.states, SLOPES, strict=True):
         assert state.steps == steps
         assert_allclose(list(state.control.values()), [slope, slope], rtol=1e-6)
@@ -128,8 +153,11 @@ def with_accumulation(model, optimizer, batch):
 
 @pytest.mark.parametrize("loop", [plain, with_closure, with_schedule, with_accumulation])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_the_control_is_the_gradient_and_the_step_is_corrected(name, loop):
-    check(OPTIMIZERS[name], loop)
+@pytest.mark.parametrize("mod", [False, True], ids=["correct_drift", "mod"])
+def test_the_control_is_the_gradient_and_the_step_is_corrected(mod, name, loop, caplog):
+    check(OPTIMIZERS[name], loop, mod=mod)
+    assert all("changed the learning rate" in each for each in warnings_in(caplog))
+    assert bool(warnings_in(caplog)) == (loop is with_schedule and not mod)
 
 
 @pytest.mark.parametrize("guard", [False, True])
@@ -185,7 +213,7 @@ def test_the_torch_calls_in_a_step_do_not_grow_with_the_tensors():
         calls = 0
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.calls += function.__name__ != "__get__"  # reading an attribute computes nothing
+            self.calls += function.__name__ not in ("__get__", "data_ptr")  # these compute nothing
             return function(*args, **kwargs or {})
 
     class Idle(SGD):
@@ -253,8 +281,7 @@ def test_unusable_optimisers_are_refused_by_name(kind):
 
 class Twice(SGD):
     def step(self, closure=None):
-        closure()
-        return super().step(closure)
+        closure(), closure()
 
 
 def swallows_our_error(model, optimizer, batch):

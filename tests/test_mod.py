@@ -475,7 +475,7 @@ def test_the_mod_lets_go_of_the_model_before_it_makes_its_reply():
 
 def test_a_parameter_that_changes_before_its_first_step_is_named(caplog):
     def loop(model, site, context):
-        model.b.data += 1e-3
+        model.b.data += 0.5
         descend(model, site)
 
     assert list(

@@ -17,6 +17,7 @@ from .test_released import FIXTURES, assert_same, summarise
 
 RELEASE = FIXTURES / "release-0.2"
 SECURE = {"secure_aggregation": True}
+COUNTER = 32  # its place in the flat model
 CASES = {
     "recipe": (Network(steps=3), {"server_momentum": 0.7, "average": True, "fraction": 0.7}),
     "adam": (Regression(), {"server_optimizer": "adam", "fraction": 0.5}),
@@ -51,7 +52,11 @@ def record(scratch):
 
 
 def recorded(case):
-    return json.loads((RELEASE / "results.json").read_text())[case]
+    results = json.loads((RELEASE / "results.json").read_text())[case]
+    for result in results if case == "recipe" else []:
+        # 0.2 averaged BatchNorm's counter over the rounds, which froze it. A round adds 3.
+        result["model"][COUNTER] = 3 * max(map(int, result["metrics"]))
+    return results
 
 
 @pytest.mark.parametrize("case", CASES)

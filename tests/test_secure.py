@@ -225,7 +225,7 @@ def test_values_that_outgrow_the_range_are_not_clipped(caplog):
         return train("message", problem.federation(**mode), problem.initial, 3, jump, **mode).final
 
     assert_allclose(results(**SECURE)["x"], results(secure_aggregation=False)["x"], rtol=1e-9)
-    assert "outgrown the range" in caplog.text
+    assert "dropped out" not in caplog.text
 
 
 @pytest.mark.parametrize("masked", [True, False])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
+from flwr.common import FitIns, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ServerAppComponents, ServerConfig, SimpleClientManager
 from flwr.server import strategy as legacy
 from flwr.serverapp import ServerApp
@@ -15,6 +15,7 @@ from flwr_scaffold import ScaffoldError, ScaffoldStrategy
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
+from .fedavg import fedavg_app
 from .federation import STRATEGIES, Federation, Training, site_of, train
 from .problems import Quadratic
 
@@ -199,3 +200,81 @@ def test_a_subclass_that_changes_the_model_in_a_message_is_refused():
 
     with pytest.raises(ScaffoldError, match="changed the model in the message"):
         train("message", Q.in_numpy("message"), START, 12, kind=Personal)
+
+
+class OwnMessages(Scaffold):
+    def configure_train(self, server_round, arrays, config, grid):
+        content = RecordDict({"arrays": arrays, "config": config})
+        return [Message(content, node, "train") for node in grid.get_node_ids()]
+
+
+class NewFitIns(ScaffoldStrategy):
+    def configure_fit(self, server_round, parameters, client_manager):
+        ours = super().configure_fit(server_round, parameters, client_manager)
+        return [(proxy, FitIns(parameters, {"lr": 0.1})) for proxy, _ in ours]
+
+
+def test_a_subclass_with_instructions_of_its_own_is_refused_at_once(api):
+    federation = Q.modded(api)
+    with pytest.raises(ScaffoldError, match="makes its own training instructions"):
+        train(api, federation, START, 3, kind=OwnMessages if api == "message" else NewFitIns)
+    assert not federation.trained(1)
+
+
+def reading(api, see):
+    """A subclass that hands each site's model to `see`, and keeps the replies that pass."""
+
+    class Reading(STRATEGIES[api]):
+        def aggregate_train(self, number, replies):
+            kept = [each for each in replies if see(each.content["arrays"])]
+            return super().aggregate_train(number, kept)
+
+        def aggregate_fit(self, number, results, failures):
+            kept = [pair for pair in results if see(pair[1].parameters)]
+            return super().aggregate_fit(number, kept, failures)
+
+    return Reading
+
+
+def value_in(model):
+    is_record = isinstance(model, ArrayRecord)
+    (x,) = model.to_numpy_ndarrays() if is_record else parameters_to_ndarrays(model)
+    return x.item()
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 8}], ids=str)
+def test_a_subclass_reads_the_sites_models_and_may_leave_some_out(api, options):
+    seen = []
+    kind = reading(api, lambda model: seen.append(value_in(model)) or seen[-1] > 0)
+    run = train(api, Q.modded(api), START, 1, kind=kind, **options)
+    ends = [a * (1 - (1 - 0.02 * h) ** 10) for h, a in zip(Q.curvatures, Q.centres, strict=True)]
+    assert sorted(seen) == pytest.approx(ends) and run.final["x"] == pytest.approx(
+        np.mean(ends[1:])
+    )
+
+
+def test_a_subclass_that_changes_a_sites_model_is_refused(api):
+    def zero(model):
+        if isinstance(model, ArrayRecord):
+            model["x"] = Array(np.zeros(1))
+        else:
+            model.tensors = ndarrays_to_parameters([np.zeros(1)]).tensors
+        return True
+
+    with pytest.raises(ScaffoldError, match="changed a site's model"):
+        train(api, Q.modded(api), START, 1, kind=reading(api, zero))
+
+
+def test_the_metrics_function_gets_all_of_a_replys_records():
+    def adding(message, context, call_next):
+        reply = call_next(message, context)
+        reply.content["device"] = ConfigRecord({"name": f"phone {site_of(context)}"})
+        return reply
+
+    def aggregate(contents, _):
+        seen.extend((set(each), each["device"]["name"]) for each in contents)
+        return MetricRecord()
+
+    seen, app = [], fedavg_app(Q.fit, mods=[ScaffoldMod(), adding])
+    train("message", Federation(app, 2), START, 1, train_metrics_aggr_fn=aggregate)
+    assert seen == [({"metrics", "device"}, f"phone {site}") for site in range(2)]

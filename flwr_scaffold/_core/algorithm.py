@@ -16,7 +16,8 @@ An *anchor* α_k is a point at which a site took a gradient the last time it tra
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ NDArray = np.ndarray[Any, np.dtype[Any]]
 Arrays = dict[str, NDArray]
 
 BLOCK = 1 << 16  # values
+LONGEST_REST = 10  # rounds that a site keeps the control of an array which only others train
 
 
 def control_dtype(array: NDArray) -> np.dtype[Any]:
@@ -55,6 +57,18 @@ def in_blocks(*arrays: NDArray) -> Iterator[tuple[NDArray, ...]]:
     return zip(*map(blocks, arrays), strict=True)
 
 
+def sample(array: NDArray, count: int = 16) -> NDArray:
+    """A few of an array's values, always from the same places."""
+    return np.asarray(np.take(array, sample_places(array.size, count)))
+
+
+def sample_places(size: int, count: int = 16) -> NDArray:
+    """Where `sample` looks. Steps of the golden ratio do not fall in line with any row's length."""
+    if size <= count:
+        return np.arange(size)
+    return np.asarray(np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * size, np.int64)
+
+
 def squared_norm(arrays: Iterable[NDArray]) -> float:
     return sum(float(np.vdot(array, array)) for array in arrays)
 
@@ -77,6 +91,13 @@ def starting_control(own: Arrays, global_control: Arrays, parameters: Arrays) ->
 def next_control(control: Arrays, delta: Arrays) -> Arrays:
     """c_i + Δc_i. Site and server both compute it here, so their copies agree bit for bit."""
     return {name: np.asarray(array + delta[name]) for name, array in control.items()}
+
+
+def resting(control: Arrays, trained: Collection[str], forget: Collection[str]) -> Arrays:
+    """The part of c_i that stays as it was, for arrays that the site did not train this time."""
+    return {
+        name: array for name, array in control.items() if name not in trained and name not in forget
+    }
 
 
 def sgd_move(
@@ -102,36 +123,59 @@ class CohortMean:
         self._moves: Arrays = {}  # Σ w_i (y_i − x)
         self._buffers: dict[str, tuple[NDArray, float]] = {}  # Σ w_i y_i, and Σ w_i
 
-    def add(self, weight: float, moves: dict[str, Iterable[NDArray]], buffers: Arrays) -> float:
-        """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖²."""
+    def add(
+        self,
+        weight: float,
+        moves: dict[str, Iterable[NDArray]],
+        buffers: Arrays,
+        ties: dict[str, str],
+    ) -> float:
+        """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖².
+
+        An array that this site has tied to another moves with it, as other sites may not tie it.
+        """
         self._weight += weight
+        followers = defaultdict(list)
+        for name, first in ties.items():
+            followers[first].append(name)
         drift = 0.0
         for name, pieces in moves.items():
-            for total, move in zip(blocks(self._total(name)), pieces, strict=True):
+            sums = in_blocks(*map(self._total, [name, *followers[name]]))
+            for totals, move in zip(sums, pieces, strict=True):
                 drift += squared_norm([move])
-                total += weight * move
+                for total in totals:
+                    total += move if weight == 1 else weight * move
         for name, buffer in buffers.items():
             total, share = self._buffers.get(name, (np.zeros(()), 0.0))
             self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight
         return drift
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """The shape in which this round's replies have sent a buffer, if any has."""
+        return self._buffers[name][0].shape if name in self._buffers else None
+
     def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
         """scale · mean of (y − x), in the memory of the sums."""
         update = {name: self._total(name) for name in trained}
         for name, total in update.items():
+            del self._moves[name]
             if name in self._buffers:  # a site changed it by other means than its optimiser
                 values, share = self._buffers.pop(name)
-                total += values - share * self._model[name]
+                total += values - share * widen(self._model[name])
             total *= scale / self._weight
         return update
 
     def buffers(self) -> Arrays:
         """The mean of each array that changed and is not in the update."""
         means = {}
-        for name, (total, share) in self._buffers.items():
-            if share < self._weight:  # the other sites left it as it was
-                total = total + (self._weight - share) * self._model[name].astype(np.float64)
-            means[name] = np.asarray(total / self._weight)
+        for name in {**self._buffers, **self._moves}:
+            x, (total, share) = self._model[name], self._buffers.get(name, (np.zeros(()), 0.0))
+            if share and total.shape != x.shape:  # training has sized it
+                means[name] = np.asarray(total / share)
+                continue
+            if share < self._weight:  # the other sites left it as it was, or moved it by a tie
+                total = total + (self._weight - share) * x.astype(np.float64)
+            means[name] = np.asarray((total + self._moves.get(name, 0)) / self._weight)
         return means
 
     def _total(self, name: str) -> NDArray:

@@ -36,24 +36,37 @@ def encode_control(
 ) -> tuple[Arrays, dict[str, float]]:
     """c + λx packed, and λ for each array.
 
-    Under an optimiser's weight decay, c tends to −λx and not to 0. Rounding c itself would then
-    keep the model from the optimum.
+    Rounding errs by a share of the largest value nearby, so what is rounded must tend to zero.
+    Under weight decay c tends to −λx, hence the λ. Where a mask holds x at zero c stays large, so
+    those values are packed apart. Where no site has a gradient, c stays exactly zero.
     """
     if not bits:
         return control, {}
     packed: Arrays = {}
     decays: dict[str, float] = {}
     for name, array in control.items():
-        decays[name] = _fit_decay(array, model[name])
-        packed |= encode({name: np.asarray(array + decays[name] * widen(model[name]))}, bits, seed)
+        c, x = array.reshape(-1), widen(model[name]).reshape(-1)
+        decay = decays[name] = _fit_decay(c, x)
+        parts = (
+            _pack(c[part] + decay * x[part], bits, f"{seed}/{name}", c[part] == 0)
+            for part in _free_and_pruned(x)
+        )
+        packed[name] = np.concatenate(list(parts))
     return packed, decays
 
 
 def decode_control(packed: Arrays, decays: dict[str, float], bits: Bits, model: Arrays) -> Arrays:
     """c, from what `encode_control` gave."""
-    control = decode(packed, bits, model)
-    for name, decay in decays.items():
-        control[name] -= decay * widen(model[name])
+    if not bits:
+        return packed
+    control = {}
+    for name, rest in packed.items():
+        x = widen(model[name]).reshape(-1)
+        c = np.empty_like(x)
+        for part in _free_and_pruned(x):
+            piece, rest = np.split(rest, form(x[part], bits)[0])
+            c[part] = _unpack(piece, bits, x[part], decays[name])
+        control[name] = c.reshape(model[name].shape)
     return control
 
 
@@ -76,27 +89,37 @@ def step_norm(packed: Arrays, bits: Bits, model: Arrays) -> float:
     return math.sqrt(total)
 
 
+def _free_and_pruned(x: NDArray) -> list[Any]:
+    """Indices of the weights that are not zero, and of those that are."""
+    return [slice(None)] if (free := x != 0).all() else [free, ~free]
+
+
 def _fit_decay(control: NDArray, parameter: NDArray) -> float:
-    """The λ that makes c + λx smallest."""
+    """The λ that makes c + λx smallest, where c is not zero."""
     product = size = 0.0
     with np.errstate(over="ignore", invalid="ignore"):
-        for c, x in in_blocks(control, widen(parameter)):
+        for c, x in in_blocks(control, parameter):
+            x = x * (c != 0)
             product, size = product + float(np.sum(c * x)), size + float(np.sum(x * x))
     decay = -product / size if size else 0.0
     return decay if math.isfinite(decay) else 0.0
 
 
-def _pack(array: NDArray, bits: int, seed: str) -> NDArray:
+def _pack(array: NDArray, bits: int, seed: str, zeros: NDArray | None = None) -> NDArray:
+    """The one code that is no multiple marks the `zeros`, which `_unpack` will not shift."""
+    marks = blocks(zeros) if zeros is not None and zeros.any() else None
     random, levels = np.random.default_rng(xxhash.xxh3_64_intdigest(seed.encode())), _levels(bits)
     all_scales, all_codes = [], []
-    for block in blocks(array):
-        groups = _grouped(block)
+    for index, block in enumerate(blocks(array)):
+        groups = _grouped(np.where(marks[index], 0, block) if marks else block)
         scales = np.abs(groups).max(1, keepdims=True) / levels
         with np.errstate(invalid="ignore"):  # a NaN stays in its scale, and is rejected there
             steps = groups / np.where(scales, scales, 1)
             steps += random.random(groups.shape, np.float32)
             codes = np.floor(steps, out=steps).astype(np.int16).reshape(-1)
         codes = (codes.clip(-levels, levels) + levels).astype(np.uint8)
+        if marks:
+            codes[: block.size][marks[index]] = 2 * levels + 1
         if bits == 4:
             pairs = codes.view("<u2")
             codes = (pairs | pairs >> 4).astype(np.uint8)
@@ -105,7 +128,8 @@ def _pack(array: NDArray, bits: int, seed: str) -> NDArray:
     return np.concatenate([np.zeros(0, np.uint8), *all_scales, *all_codes])
 
 
-def _unpack(packed: NDArray, bits: int, parameter: NDArray) -> NDArray:
+def _unpack(packed: NDArray, bits: int, parameter: NDArray, decay: float = 0.0) -> NDArray:
+    """The packed values, less `decay` times the parameter."""
     scales, all_codes = _split(packed, parameter)
     values = np.empty(scales.size * _GROUP, scales.dtype)
     for index, block in enumerate(blocks(values)):
@@ -118,6 +142,10 @@ def _unpack(packed: NDArray, bits: int, parameter: NDArray) -> NDArray:
         groups[:] = steps
         with np.errstate(invalid="ignore", over="ignore"):
             groups *= scales[index * BLOCK // _GROUP :][: len(groups), None]
+            if decay:
+                x = parameter[index * BLOCK :][:BLOCK]
+                block[: x.size] -= decay * x
+        block[: codes.size][codes > 2 * _levels(bits)] = 0
     return values[: parameter.size].reshape(parameter.shape)
 
 

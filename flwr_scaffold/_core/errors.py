@@ -1,6 +1,7 @@
 """The package's exceptions, and its log."""
 
 import logging
+from collections.abc import Sequence
 
 logger = logging.getLogger("flwr.scaffold")
 
@@ -9,6 +10,7 @@ PAIRING = (
     "client_fn), or Scaffold with correct_drift (in an @app.train() handler)."
 )
 _LONGEST_TEXT = 4000  # characters
+_MOST_LISTED = 10
 
 
 class ScaffoldError(RuntimeError):
@@ -33,6 +35,17 @@ def shorten(text: str) -> str:
     """A long text cut to its two ends, since a traceback has its cause last."""
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
+
+
+def listed(names: Sequence[object]) -> str:
+    """Names for one line of the log: the first few, and how many more there are."""
+    shown = ", ".join(map(repr, names[:_MOST_LISTED]))
+    return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
+
+
+def naming(sites: Sequence[str]) -> str:
+    """Some sites, for the middle of a sentence."""
+    return f"site{'s' * (len(sites) > 1)} {shorten(listed(sites))}"
 
 
 def printable(text: str) -> str:

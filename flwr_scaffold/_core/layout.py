@@ -1,8 +1,10 @@
 """The part that each of the model's arrays plays."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
 
 from .algorithm import Arrays
@@ -26,14 +28,20 @@ class Layout(BaseModel):
         """The layout of a model that no site has described yet."""
         return cls(roles=dict.fromkeys(names, "buffer"), declared=False)
 
-    def learn(self, trained: Collection[str], buffers: Iterable[str], ties: dict[str, str]) -> None:
-        """The mod sees a tie by its values alone, so one holds until a reply shows otherwise."""
-        for name in [*trained, *buffers]:
-            if self.ties.pop(name, None) is not None:
+    def learn(self, trained: Collection[str]) -> None:
+        """Note that a site has trained these arrays."""
+        for name in trained:
+            self.ties.pop(name, None)
+            self.roles[name] = "trained"
+
+    def retie(self, votes: "TieVotes", model: Arrays) -> None:
+        """The mod sees a tie by its values alone, so one holds only while every site shows it."""
+        for name, first in ({} if self.declared else votes.proposed | self.ties).items():
+            equal = name in self.ties or np.array_equal(model[name], model[first])
+            if equal and self.roles[name] != "trained" and votes.is_unanimous(name, first):
+                self.roles[name], self.ties[name] = "tied", first
+            elif self.ties.pop(name, None) is not None:
                 self.roles[name] = "buffer"
-        self.roles.update(dict.fromkeys(trained, "trained"))
-        self.roles.update(dict.fromkeys(ties, "tied"))
-        self.ties |= ties
 
     def select(self, arrays: Arrays, *roles: Role) -> Arrays:
         """The arrays that have one of the roles, in the server's order."""
@@ -44,6 +52,32 @@ class Layout(BaseModel):
         return {name: arrays[self.ties.get(name, name)] for name in self.roles}
 
 
+class TieVotes:
+    """Which arrays the replies of one round have changed, and which they have tied."""
+
+    def __init__(self) -> None:
+        self.proposed: dict[str, str] = {}
+        self._changes: Counter[str] = Counter()
+        self._votes: Counter[tuple[str, str]] = Counter()
+
+    def add(self, changed: Iterable[str], ties: dict[str, str]) -> None:
+        self.proposed |= ties
+        self._changes.update({*changed, *ties})
+        self._votes.update(ties.items())
+
+    def is_unanimous(self, name: str, first: str) -> bool:
+        """Whether each reply that changed one of the two has tied them."""
+        return self._votes[name, first] == self._changes[name] == self._changes[first]
+
+
 def is_positional(names: Iterable[str]) -> bool:
     """Whether these are the stand-ins that Flower gives to arrays that have lost their names."""
     return all(name == str(index) for index, name in enumerate(names))
+
+
+def may_become(shape: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    """Whether a buffer may go from one shape to another.
+
+    Quantisation-aware training has vectors of one value or none, which its first batch sizes.
+    """
+    return shape == new or (shape in ((0,), (1,)) and len(new) == 1)

@@ -17,6 +17,7 @@ Init = Literal["gradient", "zeros"]
 Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
 
 LONGEST_SITE_ID = 10_000  # characters
+MOST_NOTICES = 8  # in one reply
 # Far beyond real use, and close enough that no weighted sum overflows in float32.
 LIGHTEST, HEAVIEST = 1e-6, 1e12
 
@@ -66,6 +67,7 @@ class TrainInstruction(Instruction):
     version: str = ""  # names the c_i that the server has counted, if it has one
     global_control: Payload = {}  # c, as it travels
     decays: dict[str, float] = {}  # with `bits`, the λ for which c + λx was packed
+    forget: list[str] = []  # arrays whose c_i is too old to keep, unless the site trains them
     control: Payload = {}  # the ledger's c_i, only for a site that may be out of step
 
     def decoded_control(self) -> Arrays:
@@ -96,6 +98,7 @@ class Reply(Packet):
     delta: Payload = {}  # Δc_i
     num_examples: Annotated[Any, Field(exclude=True)] = None
     metrics: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}
+    records: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}  # the handler's
 
 
 class EnrolReply(Reply):
@@ -121,6 +124,7 @@ class TrainReply(Reply):
     ties: dict[str, str] = {}
     gate: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
     lag: float | None = Field(default=None, ge=0, le=1e100)
+    notices: list[str] = Field(default=[], max_length=MOST_NOTICES)  # for the server's log
     checksum: str = ""
 
     @property

@@ -18,7 +18,7 @@ import xxhash
 from .algorithm import Arrays, NDArray, widen
 from .errors import ScaffoldError
 
-FORMAT = 2
+FORMAT = 3
 _PARTIAL = ".partial"
 
 Groups = Mapping[str, Arrays]

@@ -17,10 +17,11 @@ FEWEST_SITES = 3  # in one sum: of two, each would learn the other's part
 MOST_SITES = 1023  # whose digits fit the modulus
 DIGIT = 2**29
 MOST_METRICS = 64  # numbers
+LONGEST_VECTOR = 2.1e9  # bytes. With the rest of its message it must fit gRPC's 2 GiB.
 
 # A site that drops out says why. The server acts on these two.
 LOST_CONTROL = "It no longer holds the control that was counted, so the controls are summed afresh."
-OUT_OF_RANGE = "Its values have outgrown the range of the sum, which is widened."
+OUT_OF_RANGE = "Its values have outgrown the range of the sum, which is taken again, wider."
 
 Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
 
@@ -78,6 +79,11 @@ def encode(summand: Summand, ranges: Ranges) -> NDArray:
     return np.concatenate([digits for part in parts for digits in _digits(*part)])
 
 
+def most_bytes(model: Arrays, controls: bool) -> int:
+    """The size of a masked vector whose ranges are not known, as the first is. A digit takes 8."""
+    return 8 * len(_WIDE) * sum(map(math.prod, shapes_of(model, controls).values()))
+
+
 def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Summand:
     """The summand that a sum of such vectors stands for."""
     shapes, rest = shapes_of(model, controls), total
@@ -113,5 +119,6 @@ def _units(key: str, ranges: Ranges) -> list[float]:
 def _digits(array: NDArray, units: list[float]) -> Iterator[NDArray]:
     rest = array.reshape(-1)
     for unit in units:
-        yield (digits := np.rint(rest / unit))
+        digits = np.rint(rest / unit)
+        yield digits.astype(np.int32)
         rest = rest - digits * unit

@@ -1,40 +1,31 @@
-"""All that rests on Flower's internals. `test_compatibility.py` runs on each supported Flower."""
+"""All that rests on Flower's internals. `test_compatibility.py` runs on each supported Flower.
+
+Private names are imported where they are used, so that losing one breaks that feature alone.
+"""
 
 import copy
 import inspect
 import re
 import uuid
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
-from flwr.app.message import make_message
-from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.compat.common.recorddict_compat import (
-    fitins_to_recorddict,
-    fitres_to_recorddict,
-    recorddict_to_fitins,
-    recorddict_to_fitres,
-)
+from flwr.common import FitIns, FitRes, bytes_to_ndarray, ndarray_to_bytes
 from flwr.server import LegacyContext
-from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
 
+from .._core.algorithm import NDArray
 from .._core.errors import PAIRING, ScaffoldError
 
-__all__ = [
-    "SUPERLINK_NODE_ID",
-    "Run",
-    "fitins_to_recorddict",
-    "fitres_to_recorddict",
-    "recorddict_to_fitins",
-    "recorddict_to_fitres",
-]
+if TYPE_CHECKING:
+    from flwr.supercore.run import Run as Run
+
+SUPERLINK_NODE_ID = 1
 
 # Flower's wrappers, mods and workflows that rewrite every array as if it were a weight.
 _DP = r"DifferentialPrivacy\w+|DPFedAvg\w+|LocalDpMod|(fixed|adaptive)clipping_mod"
@@ -43,17 +34,49 @@ _REWRITERS = re.compile(rf"{_DP}|SecAgg(Plus)?Workflow|secaggplus_mod")
 _OUR_ERROR = re.compile(r"ScaffoldError(?:: |'>:<')(.*)")
 _STAGE = "secaggplus_configs"
 _NO_STAGE = re.compile(rf"KeyError.{{,8}}'{_STAGE}'")
-_OTHER_API = re.compile(r"KeyError.{,8}'(fitins.parameters|arrays|config)'")
+_MASKED = "masked_params"
+# What a node of the other API looks for in vain, under a server of each.
+_NO_FIT_INS = re.compile(r"KeyError.{,8}'fitins.parameters'")
+_NO_RECORD = re.compile(r"KeyError.{,8}'(arrays|config)'")
+
+
+def with_records(message: Message, records: Mapping[str, Any]) -> Message:
+    """The same message with other records. No public constructor keeps its metadata."""
+    from flwr.app.message import make_message
+
+    return make_message(message.metadata, RecordDict(dict(records)))
 
 
 def without(message: Message, unwanted: Callable[[str], bool]) -> Message:
-    """The same message, less some records. No public constructor keeps its metadata."""
-    records = {key: record for key, record in message.content.items() if not unwanted(key)}
-    return make_message(message.metadata, RecordDict(records))
+    """The same message, less some records."""
+    return with_records(
+        message, {k: each for k, each in message.content.items() if not unwanted(k)}
+    )
 
 
 def is_for_numpy_client(content: RecordDict) -> bool:
     return "fitins.parameters" in content
+
+
+def fit_ins(content: RecordDict) -> FitIns:
+    from flwr.compat.common.recorddict_compat import recorddict_to_fitins
+
+    return recorddict_to_fitins(content, keep_input=True)
+
+
+def fit_res(content: RecordDict) -> FitRes:
+    from flwr.compat.common.recorddict_compat import recorddict_to_fitres
+
+    return recorddict_to_fitres(content, keep_input=True)
+
+
+def records_of(fit: FitIns | FitRes) -> RecordDict:
+    """An instruction or a result of the NumPyClient API, as it travels."""
+    from flwr.compat.common.recorddict_compat import fitins_to_recorddict, fitres_to_recorddict
+
+    if isinstance(fit, FitIns):
+        return fitins_to_recorddict(fit, keep_input=True)
+    return fitres_to_recorddict(fit, keep_input=False)
 
 
 def refuse_rewriters(up_to: str = f"{__package__}.links") -> None:
@@ -69,12 +92,14 @@ def refuse_rewriters(up_to: str = f"{__package__}.links") -> None:
             raise ScaffoldError(_refusal(rewriter[0]))
 
 
-def cause_of(error: str) -> str:
+def cause_of(error: str, *, message_api: bool = True) -> str:
     """What went wrong, from the text that Flower makes of a node's exception."""
     if ours := _OUR_ERROR.findall(error):
         return str(ours[-1]).removesuffix("'>")
-    if _OTHER_API.search(error):
+    if message_api and _NO_FIT_INS.search(error):
         return f"The node's ClientApp is written for Flower's other API. {PAIRING}"
+    if not message_api and _NO_RECORD.search(error):
+        return f"{error} If the node's ClientApp is written for Flower's other API: {PAIRING}"
     if _NO_STAGE.search(error):
         return _refusal("secaggplus_mod")
     # A traceback may pass through SecAgg+ where we use it ourselves.
@@ -113,12 +138,40 @@ class Workflow(SecAggPlusWorkflow):
         return enough and self._may_unmask(state.active_node_ids)
 
 
+class RunningSum:
+    """Adds masked vectors up as they arrive, where the workflow would hold them all."""
+
+    def __init__(self) -> None:
+        self._total: list[NDArray] = []
+        self._last: ConfigRecord | None = None
+
+    def take_from(self, content: RecordDict) -> None:
+        """Take the vector out of a reply, if it has one, and leave zeros that broadcast."""
+        if _MASKED not in (record := cast(ConfigRecord, content.get(_STAGE, {}))):
+            return
+        pieces = cast(list[bytes], record[_MASKED])
+        if self._last is None:
+            self._total = list(map(bytes_to_ndarray, pieces))
+        else:
+            for total, piece in zip(self._total, pieces, strict=True):
+                total += bytes_to_ndarray(piece)
+        record[_MASKED] = [ndarray_to_bytes(np.zeros(1, np.int64))] * len(pieces)
+        self._last = record
+
+    def give_back(self) -> None:
+        """Put the total into one of the replies."""
+        if self._last is not None:
+            self._last[_MASKED] = list(map(ndarray_to_bytes, self._total))
+
+
 def workflow_context(strategy: Strategy) -> LegacyContext:
     state = RecordDict({"config": ConfigRecord({"current_round": 0}), "parameters": ArrayRecord()})
     return LegacyContext(Context(0, SUPERLINK_NODE_ID, {}, state, {}), strategy=strategy)
 
 
-def proxies(grid: Grid, nodes: Iterable[int]) -> list[GridClientProxy]:
+def proxies(grid: Grid, nodes: Iterable[int]) -> list[ClientProxy]:
+    from flwr.server.compat.grid_client_proxy import GridClientProxy
+
     return [GridClientProxy(node, grid, grid.run.run_id) for node in nodes]
 
 
@@ -138,8 +191,11 @@ def without_stage(message: Message) -> Message:
 # What Flower's engines do to messages, for `flwr_scaffold.testing`.
 
 
-def start_run(run_id: int) -> Run:
+def start_run(run_id: int) -> "Run":
     """Make this process a run's ServerApp. Outside a run, Flower refuses to make a message."""
+    from flwr.supercore.run import Run
+    from flwr.supercore.task_identity import TaskIdentity
+
     TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = run_id, SUPERLINK_NODE_ID, 1
     return Run.create_empty(run_id)
 
@@ -149,17 +205,24 @@ def assign_id(message: Message) -> None:
 
 
 def over_the_wire(message: Message) -> Message:
+    from flwr.common.serde import message_from_proto, message_to_proto
+
     proto = message_to_proto(message)
     return message_from_proto(type(proto).FromString(proto.SerializeToString()))
 
 
 def node_error(error: Exception, message: Message) -> Message:
+    from flwr.common.constant import ErrorCode
+
     reason = f"{type(error)}:<'{error}'>"
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
 def lost(reply: Message, reason: str) -> Message:
     """The SuperLink's error in a reply's place, which does not come from the reply's node."""
+    from flwr.app.message import make_message
+    from flwr.common.constant import ErrorCode
+
     metadata = copy.copy(reply.metadata)
     metadata.__dict__["_src_node_id"] = SUPERLINK_NODE_ID
     return make_message(metadata, error=Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, reason))

@@ -1,6 +1,7 @@
 """Running a FedAvg handler of either API under the correction, and reading what it returns."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,11 +11,12 @@ import numpy as np
 from flwr.app import Message
 from flwr.common import Code, FitIns, Parameters
 
-from .._core.algorithm import Arrays, cast_like, control_dtype
+from .._core.algorithm import Arrays, NDArray, cast_like, control_dtype, sample
 from .._core.errors import ScaffoldError
-from .._core.layout import is_positional
+from .._core.layout import is_positional, may_become
 from .._core.names import find
 from .._site.gradients import GradientCorrector
+from .._site.pause import is_paused
 from .._site.training import Correction, LocalResult
 from . import compatibility, wire
 
@@ -37,6 +39,8 @@ def correct_gradients(gradients: Gradients) -> Any:
             "correct_gradients works only in the thread of a train handler under the mod. "
             "Give the ClientApp mods=[ScaffoldMod()]."
         )
+    if is_paused(threading.get_ident()):
+        return gradients
     if not corrector.steps:
         _refuse_inner_mods()
     return corrector(gradients)
@@ -63,6 +67,8 @@ def train(
             training = matcher.result(returned)
         elif by_hand.steps:
             training = by_hand.result(returned)
+        elif not correction.enabled:
+            training = _plain_fedavg(returned, correction.model)
         else:
             raise _nothing_corrected(saw_torch=matcher is not None)
     # A handler may train in another precision than the server's.
@@ -76,9 +82,39 @@ def train(
         for name, array in returned.items()
         if name not in training.end
         and name not in training.ties
-        and not np.array_equal(array, correction.model[name], equal_nan=True)
+        and _has_changed(array, correction.model[name])
     }
     return reply, training
+
+
+def _plain_fedavg(returned: Arrays, model: Arrays) -> LocalResult:
+    """With controls=False and no optimiser, every array of floats that changed was trained."""
+    start = {
+        name: x
+        for name, x in model.items()
+        if x.dtype.kind == "f" and x.shape == returned[name].shape
+        if _has_changed(returned[name], x)
+    }
+    end = {name: returned[name] for name in start}
+    return LocalResult(steps=1, mean_gradient={}, start=start, end=end)
+
+
+def _has_changed(returned: NDArray, sent: NDArray) -> bool:
+    """Whether an array differs by more than the rounding of a model with fewer bits."""
+    if returned.shape != sent.shape or sent.dtype.kind != "f":
+        return not np.array_equal(returned, sent)
+    with np.errstate(over="ignore"):
+        return not any(
+            np.array_equal(sample(returned), rounded(sample(sent)), equal_nan=True)
+            and np.array_equal(returned, rounded(sent), equal_nan=True)
+            for rounded in (np.asarray, np.float32, np.float16, _as_bfloat16)
+        )
+
+
+def _as_bfloat16(array: NDArray) -> NDArray:
+    """The nearest values with 8 significant bits. NumPy has no such dtype."""
+    mantissa, exponent = np.frexp(array.astype(np.float32))
+    return np.asarray(np.ldexp(np.rint(mantissa * 256) / 256, exponent))
 
 
 def _refuse_inner_mods() -> None:
@@ -99,10 +135,10 @@ def _as_fedavg_sends_it(message: Message, arrays: int) -> Message:
     plain = compatibility.without(message, wire.is_ours)
     content = plain.content
     if compatibility.is_for_numpy_client(content):
-        ins = compatibility.recorddict_to_fitins(content, keep_input=True)
+        ins = compatibility.fit_ins(content)
         model = Parameters(ins.parameters.tensors[:arrays], ins.parameters.tensor_type)
         config = {key: value for key, value in ins.config.items() if key != wire.HEADER}
-        content.update(compatibility.fitins_to_recorddict(FitIns(model, config), keep_input=True))
+        content.update(compatibility.records_of(FitIns(model, config)))
     return plain
 
 
@@ -110,7 +146,7 @@ def _arrays_in(reply: Message, message: Message) -> Arrays | None:
     if reply.has_error():
         return None
     if compatibility.is_for_numpy_client(message.content):
-        result = compatibility.recorddict_to_fitres(reply.content, keep_input=True)
+        result = compatibility.fit_res(reply.content)
         tensors = enumerate(result.parameters.tensors)
         return (
             {str(k): wire.view(data) for k, data in tensors}
@@ -134,7 +170,7 @@ def _aligned(arrays: Arrays, model: Arrays) -> Arrays:
     else:
         names = find(arrays, model)
     for name, array in arrays.items():
-        if name not in names or array.shape != model[names[name]].shape:
+        if name not in names or not may_become(model[names[name]].shape, array.shape):
             raise ScaffoldError(
                 f"The handler returned {name!r} {list(array.shape)}, which the server's model "
                 "lacks. Start the strategy with the arrays that the sites return."

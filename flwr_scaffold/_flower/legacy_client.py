@@ -18,7 +18,7 @@ from .._site.state import load_state
 from .._torch import batches
 from .._torch.binding import Binding, named_tensors
 from .._torch.holder import Holder, hold
-from .._torch.hooks import innermost, is_private
+from .._torch.optimizers import innermost, is_private
 from .._torch.session import Session
 from .._torch.tensors import assign, to_array
 from . import wire

@@ -1,6 +1,7 @@
 """SCAFFOLD as a strategy of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,14 +21,16 @@ from flwr.server.strategy import FedAvg
 from .._core.algorithm import NDArray
 from .._core.errors import ScaffoldError, logger, printable
 from .._core.messages import TrainReply
+from .._server.rounds.plain import PlainRound
 from .._server.settings import check_sampling
 from . import wire
 from .compatibility import refuse_rewriters
 from .links import ProxyLink, failure
-from .strategy import StrategyBase, cohort_size, refuse_other_strategies, sampling, showing_settings
+from .strategy import StrategyBase, cohort_size, sampling, showing_settings
+from .subclasses import Results, ShownResults, refuse_other_strategies
 
 Metrics = dict[str, Scalar]
-Results = list[tuple[ClientProxy, FitRes]]
+Aggregate = tuple[Parameters | None, Metrics]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 
 
@@ -66,7 +69,9 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             raise ValueError(f"enrolment_timeout must be above 0, not {enrolment_timeout!r}.")
         self._enrolment_timeout = enrolment_timeout
         self._fit_link: ProxyLink | None = None
-        self.aggregate_fit = partial(self._then_commit, self.aggregate_fit)  # type: ignore[method-assign]
+        self._shown: ShownResults | None = None  # while a subclass aggregates
+        self.configure_fit = partial(self._then_check, self.configure_fit)  # type: ignore[method-assign]
+        self.aggregate_fit = partial(self._aggregate, self.aggregate_fit)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"ScaffoldStrategy({self._settings})"
@@ -124,6 +129,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         run = self._run
         if not (run.round and self._fit_link):
             return self._result(), {}
+        results = list(self._shown.restore(results)) if self._shown else results
         ours = run.aggregate(run.round, self._fit_link.decode(results, failures, TrainReply))
         aggregate, reports = self.fit_metrics_aggregation_fn, run.round.report.site_metrics
         of_sites = aggregate(reports) if aggregate and reports else {}
@@ -157,11 +163,41 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, Metrics]:
         if failures and isinstance(failures[0], BaseException):  # Flower only counts them
-            logger.warning("Evaluation failed: %s", printable(failure(str(failures[0])).reason))
+            logger.warning(
+                "Evaluation failed: %s",
+                printable(failure(str(failures[0]), message_api=False).reason),
+            )
         loss, metrics = super().aggregate_evaluate(server_round, results, failures)
         if loss is not None:
             self._run.record(server_round, "federated", {"loss": loss, **metrics})
         return loss, metrics
+
+    def _aggregate(
+        self,
+        aggregate: Callable[..., Aggregate],
+        server_round: int,
+        results: Results,
+        *given: Any,
+        **named: Any,
+    ) -> Aggregate:
+        """What stands in place of `aggregate_fit`, which a subclass may have overridden."""
+        round, link = self._run.round, self._fit_link
+        is_ours = type(self).aggregate_fit is ScaffoldStrategy.aggregate_fit
+
+        def showing_models() -> Aggregate:
+            shown = results
+            if link and isinstance(round, PlainRound) and not is_ours:
+                self._shown = ShownResults(round, link)
+                shown = list(self._shown.show(results))
+            try:
+                return aggregate(server_round, shown, *given, **named)
+            finally:
+                self._shown = None
+
+        return self._then_commit(showing_models)
+
+    def _has_header(self, instruction: tuple[ClientProxy, FitIns]) -> bool:
+        return wire.HEADER in instruction[1].config
 
     def _unpack(self, model: Parameters) -> list[NDArray]:
         return [wire.view(data) for data in model.tensors]

@@ -18,9 +18,10 @@ from .compatibility import cause_of
 _BYTES_IN_ONE_PULL = 32e6
 
 
-def failure(error: str | None) -> Failure:
+def failure(error: str | None, *, message_api: bool = True) -> Failure:
     """The `Failure` for the text of an error that Flower has passed on."""
-    return Failure(cause_of(shorten(error or "")) or "It gave no reason. Check the node's log.")
+    cause = cause_of(shorten(error or ""), message_api=message_api)
+    return Failure(cause or "It gave no reason. Check the node's log.")
 
 
 class GridLink:
@@ -104,14 +105,18 @@ class GridLink:
         return sorted(replies, key=lambda reply: self._order.get(self.sender(reply), -1))
 
     def _read(self, message: Message, kind: type[R]) -> R | Failure:
+        self.traffic.received += 0 if message.has_error() else wire.size(message.content)
+        return self.parse(message, kind)
+
+    def parse(self, message: Message, kind: type[R]) -> R | Failure:
         if message.has_error():
             return failure(message.error.reason)
-        self.traffic.received += wire.size(message.content)
         try:
             reply = wire.from_content(kind.model_validate, message.content)
         except ScaffoldError as error:
             return Failure(str(error), answered=True)
         reply.metrics = wire.metrics_in(message.content)
+        reply.records = wire.handlers_records(message.content)
         reply.num_examples = reply.metrics.get(self.weight_key)
         return reply
 
@@ -140,7 +145,7 @@ class ProxyLink:
             }
             for call in as_completed(calls):
                 node, error = calls.pop(call), call.exception()
-                yield node, failure(str(error)) if error else self._read(call.result(), kind)
+                yield node, _fit_failure(error) if error else self._read(call.result(), kind)
 
     def encode(self, requests: Requests) -> Iterator[tuple[ClientProxy, FitIns]]:
         encoder, self._order = wire.Encoder(), {}
@@ -159,16 +164,19 @@ class ProxyLink:
     ) -> Answers[R]:
         for each in failures:
             if isinstance(each, BaseException):
-                yield None, failure(str(each))
+                yield None, _fit_failure(each)
             else:
                 yield each[0].node_id, self._read(each[1], kind)
         for proxy, result in sorted(results, key=lambda pair: self._order.get(pair[0].node_id, -1)):
             yield proxy.node_id, self._read(result, kind)
 
     def _read(self, result: FitRes, kind: type[R]) -> R | Failure:
-        if result.status.code != Code.OK:
-            return failure(result.status.message)
         self.traffic.received += _size(result.parameters, result.metrics)
+        return self.parse(result, kind)
+
+    def parse(self, result: FitRes, kind: type[R]) -> R | Failure:
+        if result.status.code != Code.OK:
+            return _fit_failure(result.status.message)
         try:
             arrays = map(wire.view, result.parameters.tensors)
             reply = wire.from_list(kind.model_validate, result.metrics, arrays)
@@ -177,6 +185,10 @@ class ProxyLink:
         reply.num_examples = result.num_examples
         reply.metrics = {key: value for key, value in result.metrics.items() if key != wire.HEADER}
         return reply
+
+
+def _fit_failure(error: object) -> Failure:
+    return failure(str(error), message_api=False)
 
 
 def _size(parameters: Parameters, scalars: dict[str, Scalar]) -> int:

@@ -94,25 +94,23 @@ class ScaffoldMod:
 def _read(message: Message) -> EnrolInstruction | TrainInstruction:
     if not compatibility.is_for_numpy_client(message.content):
         return wire.from_content(wire.INSTRUCTION, message.content)
-    ins = compatibility.recorddict_to_fitins(message.content, keep_input=True)
+    ins = compatibility.fit_ins(message.content)
     return wire.from_list(wire.INSTRUCTION, ins.config, map(wire.view, ins.parameters.tensors))
 
 
 def _answer(message: Message, reply: Reply, theirs: Message | None) -> Message:
     """Our reply in place of the handler's arrays. Its metrics and other records stay."""
-    content = RecordDict()
-    if theirs:
-        content.update({**theirs.content.metric_records, **theirs.content.config_records})
+    content = RecordDict(wire.handlers_records(theirs.content) if theirs else {})
     if not compatibility.is_for_numpy_client(message.content):
         content.update(wire.Encoder().content(reply))
         return Message(content, reply_to=message)
     result = FitRes(Status(Code.OK, ""), Parameters([], wire.NPY), 0, {})
     if theirs:
-        result = compatibility.recorddict_to_fitres(theirs.content, keep_input=True)
+        result = compatibility.fit_res(theirs.content)
     result.parameters = Parameters(wire.Encoder().tensors(reply), wire.NPY)
     result.metrics = {**result.metrics, wire.HEADER: wire.header(reply)}
     is_empty = not result.parameters.tensors
-    content.update(compatibility.fitres_to_recorddict(result, keep_input=False))
+    content.update(compatibility.records_of(result))
     for record in content.array_records.values() if is_empty else []:
         record.clear()  # Flower's stand-in for no arrays breaks its own arrays_size_mod
     return Message(content, reply_to=message)

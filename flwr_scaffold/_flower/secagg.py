@@ -12,14 +12,14 @@ from flwr.app import Context, Message
 from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.common import FitIns, FitRes, NDArrays, Parameters, Scalar, parameters_to_ndarrays
+from flwr.common import FitIns, FitRes, NDArrays, Parameters, Scalar
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.serverapp import Grid
 
-from .._core.algorithm import NDArray
+from .._core.algorithm import NDArray, blocks
 from .._core.errors import ScaffoldError
-from .._core.summand import DIGIT, FEWEST_SITES, MOST_SITES
+from .._core.summand import DIGIT, FEWEST_SITES, MOST_SITES, OUT_OF_RANGE
 from .._server.rounds.link import Requests, SecureSum
 from . import compatibility, wire
 from .links import GridLink, failure
@@ -36,7 +36,7 @@ class SecureGridLink(GridLink):
         result = SecureSum()
         workflow = compatibility.Workflow(
             contents,
-            may_unmask,
+            lambda nodes: OUT_OF_RANGE not in result.drop_outs.values() and may_unmask(nodes),
             num_shares=1.0,  # every site holds a share of every other's keys
             reconstruction_threshold=threshold,
             max_weight=1.0,
@@ -63,14 +63,20 @@ class _Stages:
     def send_and_receive(self, messages: list[Message], timeout: float | None) -> list[Message]:
         link, drop_outs = self._link, self._result.drop_outs
         link.traffic.sent += sum(wire.size(message.content) for message in messages)
-        replies = {link.sender(reply): reply for reply in link.send(messages)}
+        replies, running_sum = {}, compatibility.RunningSum()
+        for reply in link.send(messages):
+            if (node := link.sender(reply)) in replies:
+                continue
+            replies[node] = reply
+            if not reply.has_error():
+                link.traffic.received += wire.size(reply.content)
+                running_sum.take_from(reply.content)
+        running_sum.give_back()
         for node in (message.metadata.dst_node_id for message in messages):
             if node not in replies:
                 drop_outs[node] = "No reply came in time."
             elif replies[node].has_error():
                 drop_outs[node] = failure(replies.pop(node).error.reason).reason
-            else:
-                link.traffic.received += wire.size(replies[node].content)
         return list(replies.values())
 
 
@@ -87,9 +93,10 @@ class _OneSum(FedAvg):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
     ) -> tuple[None, dict[str, Scalar]]:
-        (mean,) = parameters_to_ndarrays(results[0][1].parameters)
+        means = map(wire.view, results[0][1].parameters.tensors)
+        total = np.concatenate([np.rint(mean * len(results)) for mean in means])
         names = {proxy.node_id: str(each.metrics["names"]) for proxy, each in results}
-        self._result.total, self._result.metric_names = np.rint(mean * len(results)), names
+        self._result.total, self._result.metric_names = total, names
         return None, {}
 
 
@@ -107,7 +114,8 @@ def answer_stage(
             self, parameters: NDArrays, config: dict[str, Scalar]
         ) -> tuple[NDArrays, int, dict[str, Scalar]]:
             vector, names = part(compatibility.without_stage(message))
-            return [vector], 1, {"names": names}  # all but the vector travels in the clear
+            # In pieces, Flower's temporaries are small. All but the vector travels in the clear.
+            return blocks(vector), 1, {"names": names}
 
     def client_fn(context: Context) -> Client:
         return OnePart().to_client()

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
@@ -15,6 +15,7 @@ from .._server.run import Run
 from .._server.settings import Settings
 from .._server.stored.ledger import Ledger
 from . import wire
+from .subclasses import own_instructions
 
 M = TypeVar("M")  # how a Flower API holds a model
 F = TypeVar("F", bound=Callable[..., None])
@@ -95,6 +96,10 @@ class StrategyBase(ABC, Generic[M]):
     def _pack(self, arrays: list[Array]) -> M:
         """The run's arrays, as this API holds a model."""
 
+    @abstractmethod
+    def _has_header(self, instruction: Any) -> bool:
+        """Whether an instruction to train, as this API holds one, is one of ours."""
+
     @property
     def _run(self) -> Run:
         if not self._opened:
@@ -118,14 +123,25 @@ class StrategyBase(ABC, Generic[M]):
         state.model = state.model.stored_in(wire.from_record(encoded))
         return self._pack(list(encoded.values()))
 
-    def _then_commit(
-        self, aggregate: Callable[..., tuple[M | None, Any]], *given: Any, **named: Any
-    ) -> tuple[M | None, Any]:
+    def _then_check(
+        self, configure: Callable[..., Iterable[Any]], server_round: int, *given: Any, **named: Any
+    ) -> list[Any]:
+        """Run a subclass's configuration, and refuse instructions that are not ours."""
+        instructions = list(configure(server_round, *given, **named))
+        if not (run := self._opened):
+            raise own_instructions()
+        with run.unlocking_on_error():
+            has_begun = run.round or run.state.round >= server_round or run.stopped
+            if not has_begun or not all(map(self._has_header, instructions)):
+                raise own_instructions()
+        return instructions
+
+    def _then_commit(self, aggregate: Callable[[], tuple[M | None, Any]]) -> tuple[M | None, Any]:
         """Run a subclass's aggregation and then commit, so that the checkpoint has its changes."""
         run = self._run
         before = list(run.state.model.result.values())
         try:
-            model, metrics = aggregate(*given, **named)
+            model, metrics = aggregate()
             counts = run.commit(before if model is None else self._unpack(model), metrics or {})
         finally:
             run.unlock_round()
@@ -133,7 +149,8 @@ class StrategyBase(ABC, Generic[M]):
 
     def _retire(self, run: Run, site: str) -> None:
         members = run.state.members
-        if not (self._retired.pop(site, False) or site in members.sites or site in members.retired):
+        known = site in members.sites or site in members.lapsed or site in members.retired
+        if not (self._retired.pop(site, False) or known):
             raise ValueError(f"Cannot retire {site!r}: it is not one of the strategy's members.")
         self._retired[site] = True
         run.retire(site)
@@ -154,18 +171,3 @@ def sampling(fraction: float, minimum: int) -> dict[str, float]:
 
 def cohort_size(sites: int, fraction: float, minimum: int) -> int:
     return max(int(sites * float(fraction) + 1e-9), int(minimum))  # 0.29 · 100 is just below 29
-
-
-def refuse_other_strategies(kind: type, ours: type, fedavg: type, methods: tuple[str, str]) -> None:
-    """Raise if a class also inherits training from a strategy that cannot work with ours."""
-    (_, aggregate), order = methods, kind.__mro__
-    for other in order:
-        if other in ours.__mro__ or other in fedavg.__mro__:
-            continue
-        ignored = order.index(other) > order.index(ours) and vars(other).keys() & set(methods)
-        if ignored or (other.__module__.startswith("flwr.") and aggregate in vars(other)):
-            raise TypeError(
-                f"{kind.__name__} cannot inherit from both {ours.__name__} and {other.__name__}. "
-                f"Inherit from {ours.__name__} alone, which takes server_momentum and "
-                'server_optimizer="adam".'
-            )

@@ -124,6 +124,12 @@ def metrics_in(content: RecordDict) -> dict[str, Any]:
     return {name: each for record in records for name, each in record.items()}
 
 
+def handlers_records(content: RecordDict) -> dict[str, Any]:
+    """The records that a site's own code has put into its reply, but for the arrays."""
+    records = {**_records(content, MetricRecord), **_records(content, ConfigRecord)}
+    return {key: record for key, record in records.items() if not is_ours(key)}
+
+
 def _records(content: RecordDict, kind: type[P]) -> dict[str, P]:
     """The records of one kind. Flower's own views are cycles, which keep replies in memory."""
     return {key: record for key, record in content.items() if isinstance(record, kind)}

@@ -1,4 +1,4 @@
-"""Who is who, who is due and who is in step. Nothing else writes these facts."""
+"""Who is who, who is due and who is in step. Nothing else changes that."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -14,6 +14,17 @@ _LONGEST_WAIT = 32  # rounds between tries
 
 
 @dataclass(slots=True)
+class Backoff:
+    """When to try a silent node again. The waits grow, as each try can cost a whole timeout."""
+
+    next_round: int = 0
+    wait: int = 1
+
+    def postpone(self, server_round: int, longest: int = _LONGEST_WAIT) -> None:
+        self.next_round, self.wait = server_round + self.wait, min(2 * self.wait, longest)
+
+
+@dataclass(slots=True)
 class Member:
     """What a run remembers of a site that has enrolled."""
 
@@ -22,6 +33,7 @@ class Member:
     silent: int = 0  # rounds since then in which it was offline, or was asked in vain
     longest_silence: int = 0  # that it has come back from
     dormant: bool = False
+    backoff: Backoff | None = None  # between the tries of a dormant site
 
 
 @dataclass(slots=True)
@@ -31,17 +43,6 @@ class Connection:
     node: int
     in_step: bool  # as far as the server knows, the site holds the control that it has counted
     whole_model: bool
-
-
-@dataclass(slots=True)
-class Backoff:
-    """When to try a silent node again. The waits grow, as each try can cost a whole timeout."""
-
-    next_round: int = 0
-    wait: int = 1
-
-    def postpone(self, server_round: int, longest: int = _LONGEST_WAIT) -> None:
-        self.next_round, self.wait = server_round + self.wait, min(2 * self.wait, longest)
 
 
 class Members:
@@ -84,7 +85,7 @@ class Members:
         due = [
             site
             for site in present
-            if not self.sites[site].dormant or self._is_due(self.sites[site].node, server_round)
+            if not (backoff := self.sites[site].backoff) or backoff.next_round <= server_round
         ]
         return due or present
 
@@ -122,11 +123,14 @@ class Members:
     def admit(self, site: str, connection: Connection, server_round: int) -> None:
         """Connect an enrolled node to its site, which may be a new member."""
         if member := self.sites.get(site):
+            if site in self.connections:  # it has restarted, which may have mended it
+                member.backoff = None
             member.node = connection.node
             logger.info("Site %r is back, on node %d.", site, connection.node)
         else:
             dormant = site in self.lapsed  # that it can enrol does not show that it will answer
-            self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
+            member = self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
+            member.backoff = self._backoff[connection.node] if dormant else None
             if server_round > 1:
                 logger.info("Site %r has joined.", site)
         self.connections[site] = connection
@@ -144,6 +148,7 @@ class Members:
         member.last_heard, member.silent, member.dormant = server_round, 0, False
         self.connections[site].in_step = in_step
         self.lapsed.discard(site)
+        member.backoff = None
         self._backoff.pop(member.node, None)
 
     def missed(self, site: str) -> None:
@@ -170,7 +175,8 @@ class Members:
                 member.dormant = True
                 gone.append(site)
             if member.dormant and site in missed:
-                self.postpone(member.node, server_round)
+                member.backoff = member.backoff or Backoff()
+                member.backoff.postpone(server_round)
         if quiet:
             logger.warning(
                 "Silent for %d rounds: %s. An old control pulls the model until its site answers "
@@ -194,6 +200,7 @@ class Members:
     def retire(self, site: str) -> None:
         logger.info("Retired site %r.", site)
         self.retired.add(site)
+        self.lapsed.discard(site)
         self.sites.pop(site, None)
         if connection := self.connections.pop(site, None):
             self._dismissed.add(connection.node)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, cast
 
 from .._core.algorithm import Arrays, NDArray
-from .._core.errors import ScaffoldError, logger
+from .._core.errors import ScaffoldError, logger, naming, printable
 from .._core.layout import Layout
 from .._core.messages import TrainReply
 from .members import Members, sample
@@ -22,7 +22,7 @@ from .rounds.enrolment import ATTEMPTS, enrol
 from .rounds.in_flight import InFlight
 from .rounds.link import Answers, Link, Requests, SecureLink
 from .rounds.plain import PlainRound
-from .rounds.secure import SecureRound
+from .rounds.secure import SecureRound, check_size
 from .settings import Settings
 from .state import State
 from .stored import checkpoint
@@ -39,6 +39,8 @@ class Run:
 
     def __init__(self, settings: Settings, model: Arrays, sampling: dict[str, Any]) -> None:
         """Start from `model`, or from the checkpoint if `state_dir` has one."""
+        if settings.secure_aggregation:
+            check_size(model, settings.controls)
         self.sampling = sampling  # FedAvg's arguments, for the record
         self._folder = settings.state_dir and StateFolder(settings.state_dir)
         self._round_lock = ExitStack()
@@ -65,6 +67,7 @@ class Run:
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
+        self._told: set[int] = set()  # hashes of the sites' notices
         self._guarded: bool | None = None
 
     def locked(self) -> AbstractContextManager[None]:
@@ -136,6 +139,7 @@ class Run:
         if round.number == self.resumed + 1:
             self._insist(round)
         round.step()
+        self._pass_on_notices(report)
         found = readings(self.state, report, round.link.traffic)
         self._alarm.observe(round.number, found, report.overflowed)
         if report.accepted and self.state.settings.controls:
@@ -208,6 +212,7 @@ class Run:
         for _ in range(ATTEMPTS - 1):
             if round.report.accepted:
                 return
+            round.report.start_over()
             if isinstance(round, PlainRound):
                 requests = round.instruct(self.state.members.present())
                 round.gather(round.link.exchange(requests, TrainReply))
@@ -233,6 +238,12 @@ class Run:
             logger.info("Waiting for nodes: %d connected, %d needed.", connected, available)
             time.sleep(1)
             members.refresh(link.nodes())
+
+    def _pass_on_notices(self, report: Report) -> None:
+        for notice, sites in report.notices.items():
+            if (key := hash(notice)) not in self._told:
+                self._told.add(key)
+                logger.warning("At %s: %s", naming(sites), printable(notice))
 
     def _announce_guard(self, round: Round) -> None:
         settings, layout, guarded = self.state.settings, self.state.layout, round.instruction.guard

@@ -10,6 +10,7 @@ from .._core.algorithm import (
     in_blocks,
     next_control,
     norm,
+    resting,
     sgd_move,
     squared_norm,
     starting_control,
@@ -17,8 +18,9 @@ from .._core.algorithm import (
     zero_control,
 )
 from .._core.errors import ScaffoldError
-from .._core.messages import Source, TrainInstruction, TrainReply
+from .._core.messages import MOST_NOTICES, Source, TrainInstruction, TrainReply
 from .._core.storage import digest
+from . import notices
 from .state import SiteState, Store, load_state, save_state
 from .trace import Trace
 from .training import Correction, LocalResult
@@ -37,6 +39,7 @@ class SiteRound:
         state = load_state(store) if controls else None
         # c_i is the control that the server has counted, which the site may no longer hold.
         self._source, control = _choose_control(instruction, state)
+        self._told = state._told if state else []
         self._lag = _lag(state, x) if self._source == "own" and anchors != "off" else None
         # Every local step adds c − c_i to its gradient.
         mean = instruction.decoded_control()
@@ -57,11 +60,15 @@ class SiteRound:
         # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
         gradient = training.mean_gradient
         old = starting_control(correction.control, correction.global_control, gradient)
+        if notices.mask_has_moved(correction.control, gradient):
+            correction.note(notices.MOVING_MASK)
+        notices.tell(correction.notices, self._told, self._store.site)
         step_sums, gap = _derivable(training, old, correction.global_control)
         delta = {name: np.subtract(each, old[name], out=each) for name, each in gradient.items()}
         # The site keeps what the server will compute from the delta as sent (L5).
         sent = codec.encode(delta, bits, f"{seed}/delta")
         control = next_control(old, codec.decode(sent, bits, correction.model))
+        control |= resting(correction.control, gradient, self._instruction.forget)
         kept = self._save(training, control, gap, codec.step_norm(sent, bits, correction.model))
         # y − x travels unless it follows from the controls.
         moves = {
@@ -84,6 +91,7 @@ class SiteRound:
             rounding=rounding,
             _anchors=training.anchors,
             _trace=self.correction.trace,
+            _told=list(dict.fromkeys([*self.correction.notices, *self._told]))[:MOST_NOTICES],
         )
         return not control or save_state(self._store, state)
 
@@ -111,6 +119,7 @@ class SiteRound:
             ties=training.ties,
             gate=gate,
             lag=self._lag,
+            notices=self.correction.notices[:MOST_NOTICES],
         )
         reply.checksum = reply.compute_checksum()
         return reply
@@ -146,7 +155,7 @@ def _choose_control(
     instruction: TrainInstruction, state: SiteState | None
 ) -> tuple[Source, Arrays]:
     """The c_i to train with, and where it came from."""
-    if not instruction.version or not instruction.controls:
+    if instruction.version in ("", digest({})) or not instruction.controls:
         return "new", {}
     if state and digest(state.control) == instruction.version:
         return "own", {name: array.copy() for name, array in state.control.items()}
@@ -181,4 +190,4 @@ def _derivable(
         size = math.sqrt(weights) + step_sum * math.sqrt(gradients)
         if math.sqrt(errors) <= 2 * rounding * size < math.inf:
             step_sums[name] = step_sum
-    return step_sums, norm([np.array(gaps)]) if len(gaps) == len(old) else None
+    return step_sums, norm([np.array(gaps)]) if gaps and len(gaps) == len(old) else None

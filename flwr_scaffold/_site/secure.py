@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from .._core import summand
-from .._core.algorithm import Arrays, NDArray, control_dtype, squared_norm
+from .._core.algorithm import LONGEST_REST, Arrays, NDArray, control_dtype, squared_norm
 from .._core.errors import ScaffoldError
 from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
+from .._core.storage import fingerprint
+from . import notices
 from .state import Store
 from .training import Correction, LocalResult
 
@@ -50,6 +52,11 @@ class SecureRound:
             _untied(each, training) for each in (training.end, training.mean_gradient)
         )
         changed = ends | training.buffers
+        _refuse_resized(training.buffers, x)
+        rests = self._rests(gradient)
+
+        if notices.mask_has_moved(self.correction.control, gradient):
+            self.correction.note(notices.MOVING_MASK)
 
         arrays, after = {}, {}
         for key, shape in summand.shapes_of(x, instruction.controls).items():
@@ -61,6 +68,8 @@ class SecureRound:
                 arrays[key] = weight * change
             else:  # the site keeps what the sum will count, so that c stays exact (L5)
                 new = weight * gradient[name].astype(float) if name in gradient else np.zeros(shape)
+                if name in rests:
+                    new = self._counted[name] * (weight / self._metadata["weight"])
                 arrays[key] = summand.rounded(new - before.get(name, 0), key, instruction.ranges)
                 after[name] = np.asarray(before.get(name, 0) + arrays[key])
 
@@ -78,20 +87,46 @@ class SecureRound:
         part = summand.Summand(
             arrays=arrays,
             figures=figures,
-            trained={name: float(name in ends) for name in x},
+            trained={name: float(name in ends or name in rests) for name in x},
             metrics=[examples * value for each in numbers.values() for value in each.flat],
             peaks={key: float(np.abs(array).max(initial=0)) for key, array in arrays.items()},
         )
+        told = self._metadata.get("told", [])
+        notices.tell(self.correction.notices, told, self._store.site, every=True)
         vector = summand.encode(part, instruction.ranges)
         if instruction.controls:
             kept = {
                 "id": instruction.ticket,
                 "weight": weight,
                 "norm": norm,
-                "trained": [*gradient],
+                "trained": [*gradient, *rests],
+                "rests": rests,
+                "told": self.correction.notices,
             }
             self._store.write(self._free_slot, {"control": after}, json.dumps(kept))
         return vector, json.dumps([(name, each.shape) for name, each in numbers.items()])
+
+    def _rests(self, trained: Arrays) -> dict[str, tuple[int, str]]:
+        """The arrays that keep their control untrained, each with its age and a fingerprint of c.
+
+        One ages in each round in which c shows that other sites have trained it.
+        """
+        rests, mean = {}, self._instruction.global_control
+        for name in self._metadata["trained"]:
+            if name not in trained:
+                now = fingerprint(mean[name]) if name in mean else ""
+                age, before = self._metadata.get("rests", {}).get(name, (0, now))
+                rests[name] = age + (now != before), now
+        return {name: rest for name, rest in rests.items() if rest[0] <= LONGEST_REST}
+
+
+def _refuse_resized(buffers: Arrays, model: Arrays) -> None:
+    for name, buffer in buffers.items():
+        if buffer.shape != model[name].shape:
+            raise ScaffoldError(
+                f"Training has changed the shape of {name!r}, for which a secure sum has no room. "
+                "Pass one batch through the model before you give it to the strategy."
+            )
 
 
 def _find(store: Store, version: str) -> tuple[Arrays, dict[str, Any], str]:

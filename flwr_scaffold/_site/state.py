@@ -5,7 +5,7 @@ It need not be reliable: the server has the control, and repairs a site that los
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,7 @@ class SiteState:
     rounding: float = 0.0  # the most that `bits` can have moved c_i from the mean of its draws
     _anchors: AnchorSummary
     _trace: Trace | None
+    _told: Sequence[str] = ()  # the notices that the site has logged
 
     @cached_property
     def mean_anchor(self) -> Arrays:
@@ -103,6 +104,7 @@ def load_state(store: Store) -> SiteState | None:
             rounding=metadata.get("rounding", 0.0),
             _anchors=AnchorSummary(start, groups.get("offset", {}), metadata["spread"]),
             _trace=trace,
+            _told=metadata.get("told", []),
         )
     except (ScaffoldError, KeyError, TypeError, ValueError) as error:
         logger.warning("Site %r cannot read its state, and will be repaired: %s", store.site, error)
@@ -121,6 +123,7 @@ def save_state(store: Store, state: SiteState) -> bool:
         "order": list(state.control),
         "trace": trace and trace.folder.name,
         "aliases": trace.aliases if trace else {},
+        "told": state._told,
     }
     groups = {"control": state.control, "start": anchors.start, "offset": anchors.offset}
     try:

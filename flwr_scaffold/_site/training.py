@@ -22,6 +22,12 @@ class Correction:
     guard: bool
     keeps_anchors: bool = False
     trace: Trace | None = None
+    notices: list[str] = field(default_factory=list)  # see `notices`
+
+    def note(self, notice: str) -> None:
+        """Keep a notice for the user. Without controls there is nothing to tell."""
+        if self.enabled and notice not in self.notices:
+            self.notices.append(notice)
 
     def control_of(self, name: str) -> NDArray | None:
         """An array's c_i. Where the site has none it takes c, so that nothing is corrected."""

@@ -67,6 +67,9 @@ def sized(loader: Loader, *, exact: bool = True) -> Iterator[tuple[Any, int]]:
         batch_sampler=rows,
         collate_fn=loader.collate_fn,
         num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        timeout=loader.timeout,
         generator=torch.Generator(),  # a DataLoader draws a seed even when it does not shuffle
     )
     return zip(once, map(len, rows), strict=True)

@@ -10,10 +10,10 @@ from torch import nn
 
 from .._core.algorithm import Arrays, NDArray, control_dtype
 from .._core.errors import ScaffoldError
-from .._core.layout import Layout, is_positional
+from .._core.layout import Layout, is_positional, may_become
 from .._core.names import find
 from .._core.storage import fingerprint
-from .tensors import Parameters, assign, to_array, wide
+from .tensors import Parameters, as_held, assign, to_array, wide
 
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|_module)\.")  # torch.compile's and Opacus's
 _REMEDY = "Give the server and every site the same model."
@@ -59,6 +59,7 @@ class Binding:
         self.arrays = arrays
         self._tensors = {name: own[own_name] for name, own_name in self._own_names.items()}
         for name, array in arrays.items():
+            _size_like(self._tensors[name], array)
             _check_alike(name, self._tensors[name], array)
         known = set(self._tensors.values())
         for name, tensor in own.items():
@@ -89,11 +90,11 @@ class Binding:
         }
 
     def as_loaded(self, name: str) -> NDArray:
-        """The server's array after the rounding that a 16-bit model gives it."""
+        """The server's array after the rounding that the model's dtype gives it."""
         tensor, array = self._tensors[name], self.arrays[name]
-        if tensor.is_floating_point() and tensor.element_size() >= array.itemsize:
-            return array
-        return to_array(assign(torch.empty_like(tensor, device="cpu"), array))
+        if tensor.is_floating_point():
+            return as_held(array, tensor.dtype)
+        return to_array(assign(torch.empty(array.shape, dtype=tensor.dtype), array))
 
     def changed_buffers(self) -> Arrays:
         live = self._live()
@@ -156,6 +157,14 @@ def _find_all(names: list[str], own: Parameters, model: nn.Module) -> dict[str, 
                 f"The server has {name!r}, which this site's model lacks. {_REMEDY}"
             )
     return found
+
+
+def _size_like(tensor: torch.Tensor, array: NDArray) -> None:
+    """Give a buffer that training sizes the server's shape."""
+    shapes = tuple(tensor.shape), array.shape
+    resizes = shapes[0] != shapes[1] and (may_become(*shapes) or may_become(*shapes[::-1]))
+    if resizes and not isinstance(tensor, nn.Parameter):
+        tensor.resize_(array.shape)
 
 
 def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:

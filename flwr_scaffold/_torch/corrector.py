@@ -5,16 +5,19 @@ A step makes the same few torch calls however many tensors there are, and reads 
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch.optim import Optimizer
 
-from .._core.algorithm import squared_norm
+from .._core.algorithm import Arrays, norm, sample, squared_norm, widen
 from .._core.errors import ScaffoldError
+from .._site import notices
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
 from .group import Count, Group, Pool, Tracked
-from .hooks import parameters_of, plain_sgd_rates
+from .optimizers import parameters_of, plain_sgd_rates
+from .probe import Probe
 from .tensors import to_array, to_arrays
 
 _MARK = "_scaffold_corrected"
@@ -32,6 +35,9 @@ class Corrector:
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
         self._gates: Count = 0.0
         self._guarded_steps: Count = 0.0
+        self._probes: list[Probe] = []  # of the step under way
+        self._ends_unseen = False  # an uncorrected step came after the last corrected one
+        self._in_backward = False
 
     @property
     def tracked(self) -> list[Tracked]:
@@ -40,7 +46,8 @@ class Corrector:
     def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
         """Return whether the optimiser trains any of the global model."""
         own = parameters_of(optimizer)
-        parameters = [each for each in own if not _corrected_by_another(each.grad, optimizer)]
+        parameters = [each for each in own if not _corrected_by_another(each, optimizer)]
+        self._probes = []
         if all(parameter.grad is None for parameter in parameters):
             return len(parameters) < len(own)
         if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
@@ -52,16 +59,30 @@ class Corrector:
             group.count = _plus(group.count, count)
         if not self._correction.enabled:
             return True
+        self._probes = [probe for group in groups for probe in group.probes]
+        for probe in self._probes:
+            probe.look()
         gradients = [group.gradients() for group in groups]
         self._record(groups, gradients, taken)
         gate = self._gate(groups, count)
         for group, each in zip(groups, gradients, strict=True):
             group.correct(each, gate)
-            for gradient in each:
-                vars(gradient)[_MARK] = id(optimizer), gradient._version
+            for tracked, gradient in zip(group.tracked, each, strict=True):
+                vars(gradient)[_MARK] = id(optimizer), id(tracked.parameter), gradient._version
         return True
 
-    def result(self, names: dict[Tracked, str]) -> LocalResult:
+    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
+        for probe in self._probes:
+            probe.look()
+        self._ends_unseen = False
+        self._in_backward |= torch._C._current_graph_task_id() != -1
+        if bypassed:
+            self._correction.note(notices.inside_step(type(optimizer).__name__))
+
+    def uncorrected_step(self) -> None:
+        self._ends_unseen = True
+
+    def result(self, names: dict[Tracked, str], returned: Arrays) -> LocalResult:
         """All but the model, for the parameters in `names` and under those names."""
         counts: dict[Tracked, float] = defaultdict(float)
         for group in (group for groups in self._groups.values() for group in groups):
@@ -82,13 +103,32 @@ class Corrector:
         if guarded := float(self._guarded_steps):
             result.gate = min(float(self._gates) / guarded, 1.0)
         result.anchors = _summary(stepped, counts)
+        self._inspect(stepped, returned)
+        if self._in_backward and len({counts[each] for each in stepped.values()}) > 1:
+            self._correction.note(notices.UNEVEN_BACKWARD)
         return result
 
     def release(self) -> None:
         """Let go of the model and the sums, which reference cycles would keep."""
         for each in self.tracked:
             each.pool.tracked.clear()
-        self._known, self._groups = {}, {}
+            each.pool.probes.clear()
+        self._known, self._groups, self._probes = {}, {}, []
+
+    def _inspect(self, stepped: dict[str, Tracked], returned: Arrays) -> None:
+        """Note what the sampled weights show of the loop."""
+        x = self._correction.model
+        move = cache(lambda: norm(widen(returned[name]) - x[name] for name in stepped))
+        for name, each in stepped.items():
+            if not (probe := each.pool.probes.get(each)):
+                continue
+            path, end = probe.path(), sample(returned[name]).astype(float)
+            if not path.is_finite:  # the server says that it has diverged
+                continue
+            if path.has_undone_steps():
+                self._correction.note(notices.UNDONE)
+            if not self._ends_unseen and (path.has_strayed(end) or path.was_clipped(end, move)):
+                self._correction.note(notices.ALTERED)
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
         """Lay out a new set of parameters. A trainer may move the model until its first step."""
@@ -152,12 +192,19 @@ def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> Ancho
     return AnchorSummary(start, offset, max(squares - squared_norm(offset.values()), 0.0))
 
 
-def _corrected_by_another(gradient: torch.Tensor | None, optimizer: Optimizer) -> bool:
-    """Optimisers that share a parameter may step on one backward pass."""
-    if gradient is None or not (mark := vars(gradient).get(_MARK)):
+def _corrected_by_another(parameter: torch.Tensor, optimizer: Optimizer) -> bool:
+    """Whether the gradient has its correction: optimisers may share a parameter and a backward."""
+    if (gradient := parameter.grad) is None or not (mark := vars(gradient).get(_MARK)):
         return False
-    corrected_by, version = mark
-    return bool(corrected_by != id(optimizer) and version == gradient._version)
+    corrected_by, corrected_for, version = mark
+    if version != gradient._version:
+        return False
+    if corrected_for != id(parameter):
+        raise ScaffoldError(
+            "Parameters of two optimisers share one gradient tensor, which can hold only one "
+            "correction. Give each parameter its own: p.grad = gradient.clone()."
+        )
+    return bool(corrected_by != id(optimizer))
 
 
 def never_stepped() -> ScaffoldError:

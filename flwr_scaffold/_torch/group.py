@@ -10,6 +10,7 @@ import torch
 
 from .._core.algorithm import squared_norm
 from .._site.training import Correction
+from .probe import Probe
 from .tensors import assign, flat_zeros, laid_out_like, wide
 
 Count = float | torch.Tensor  # a tensor where only the device knows which steps were skipped
@@ -44,6 +45,7 @@ class Pool:
         correction: Correction,
     ) -> None:
         self._draws, views = flat_zeros(list(names), empty=not correction.enabled)
+        self._product = self._draws.new_zeros(())
         self.tracked = [
             Tracked(parameter, name, rates.get(parameter), self, view)
             for (parameter, name), view in zip(names.items(), views, strict=True)
@@ -51,6 +53,9 @@ class Pool:
         for each in self.tracked:
             if (array := correction.of(each.name)) is not None and array.any():
                 each.correction = laid_out_like(each.parameter, array)
+        # The first and the last, as one of them may be resting, or stuck at a bound.
+        ends = dict.fromkeys([self.tracked[0], self.tracked[-1]] if correction.enabled else [])
+        self.probes = {each: Probe(each.parameter) for each in ends if each.parameter.numel()}
         if correction.keeps_anchors:
             self._keep_anchors(correction)
         if correction.guard:
@@ -73,7 +78,6 @@ class Pool:
 
     def _keep_control(self, correction: Correction) -> None:
         self._control, views = flat_zeros([each.parameter for each in self.tracked])
-        self._product = self._draws.new_zeros(())
         for each, view in zip(self.tracked, views, strict=True):
             if (control := correction.control_of(each.name)) is None:
                 continue
@@ -91,6 +95,7 @@ class Group:
         self.tracked = tracked
         self.count: Count = 0.0
         self.pools = list(dict.fromkeys(each.pool for each in tracked))
+        self.probes = [each.pool.probes[each] for each in tracked if each in each.pool.probes]
         by_name = sorted(tracked, key=lambda each: each.name)
         self.squared_control = sum(each.squared_control for each in by_name)
         self._parameters = [each.parameter for each in tracked]
@@ -107,13 +112,19 @@ class Group:
         self._is_narrow = self._parameters[0].dtype != self._dtype
 
     def gradients(self) -> list[torch.Tensor]:
-        """A dense gradient for each parameter."""
-        return [
+        """A dense gradient for each parameter, in memory of its own."""
+        gradients = [
             self._dense(index)
             if (gradient := each.grad) is None or gradient.is_sparse
             else gradient
             for index, each in enumerate(self._parameters)
         ]
+        seen = set()
+        for index, gradient in enumerate(gradients):
+            if (address := gradient.data_ptr()) and address in seen:
+                gradients[index] = self._parameters[index].grad = gradient.clone()
+            seen.add(address)
+        return gradients
 
     def record(self, gradients: list[torch.Tensor], taken: torch.Tensor | None) -> None:
         """Add the draw and the anchor to their sums."""

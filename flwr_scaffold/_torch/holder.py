@@ -21,6 +21,7 @@ class Holder:
     def __init__(self, parameters: Parameters) -> None:
         self.weight = 1.0  # of the next gradient in the mean
         self.count: Count = 0.0
+        self.bypassed_by = ""  # an optimiser that seems to clip or noise in its step
         self._parameters = parameters
         self._sums: list[torch.Tensor] = []
 
@@ -37,6 +38,13 @@ class Holder:
             parameter.grad = None
         return True
 
+    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
+        if bypassed:
+            self.bypassed_by = type(optimizer).__name__
+
+    def uncorrected_step(self) -> None:
+        """Such a step is taken as usual, and `hold` puts the model back at its end."""
+
     def result(self) -> Arrays:
         if not self.count:
             raise never_stepped()
@@ -47,7 +55,7 @@ class Holder:
 def hold(model: nn.Module, optimizer: Optimizer, trained: Parameters) -> Iterator[Holder]:
     """A block in which the optimiser's steps change nothing, and their gradients are summed."""
     holder = Holder(trained)
-    with _untouched(model, trained), _same_rates(optimizer), intercept(optimizer, holder.step):
+    with _untouched(model, trained), _same_rates(optimizer), intercept(optimizer, holder):
         yield holder
 
 

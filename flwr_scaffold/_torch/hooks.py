@@ -1,10 +1,15 @@
-"""Getting at the true gradient, once for each step that an optimiser takes."""
+"""Getting at the true gradient, once for each step that an optimiser takes.
+
+We look as late as we can: after the optimiser's own pre-hooks, and in the innermost `step`. What
+users do to a gradient before that, often for privacy, then holds for the control too.
+"""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
@@ -12,115 +17,119 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.hooks import RemovableHandle
 
 from .._core.errors import ScaffoldError
+from .._site.pause import is_paused
+from .optimizers import check_kind, hands_on, held_by, noises_or_clips, parameters_of
 from .tensors import flat_zeros
 
-# Called with the gradients ready in `p.grad`. `taken` is None, or a 0-d tensor that is 0 if the
-# optimiser will skip this step: reading it on the host would make a GPU wait. It returns whether
-# the step concerns the global model.
-OnGradients = Callable[[Optimizer, torch.Tensor | None], bool]
 
-_REFUSED = {
-    torch.optim.LBFGS: "it takes many gradients in one step, so K is undefined",
-    torch.optim.SparseAdam: "it cannot take the dense correction",
-}
+class Listener(Protocol):
+    """What is told of the steps."""
 
+    def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
+        """The gradients are ready in `p.grad`. Return whether the step concerns the global model.
 
-def innermost(optimizer: Any) -> Optimizer:
-    """The optimiser inside the wrappers of Opacus, accelerate and Lightning.
+        `taken` is None, or a 0-d tensor that is 0 if the optimiser will skip this step: reading it
+        on the host would make a GPU wait.
+        """
 
-    Hooking that one also puts the control and the correction after Opacus's noise.
-    """
-    while inner := _wrapped(optimizer):
-        optimizer = inner
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch optimiser, not {type(optimizer).__name__}.")
-    _check_kind(optimizer)
-    return optimizer
+    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
+        """The step is over. With `bypassed`, it may have clipped or noised what we recorded."""
 
-
-def is_private(optimizer: Any) -> bool:
-    """Whether Opacus wraps it, under any other wrappers."""
-    while optimizer and not hasattr(optimizer, "noise_multiplier"):
-        optimizer = _wrapped(optimizer)
-    return optimizer is not None
-
-
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-
-
-def plain_sgd_rates(optimizer: Optimizer) -> dict[torch.Tensor, float]:
-    """The step size of each parameter that moves by −η·gradient and nothing else."""
-    return {
-        parameter: float(group["lr"])
-        for group in optimizer.param_groups
-        if isinstance(optimizer, torch.optim.SGD)
-        and not (group["momentum"] or group["weight_decay"] or group["lr"] <= 0)
-        for parameter in group["params"]
-    }
+    def uncorrected_step(self) -> None:
+        """A step is about to be taken inside `uncorrected()`."""
 
 
 @contextmanager
-def intercept(optimizer: Optimizer, on_gradients: OnGradients) -> Iterator[None]:
-    """The steps of one optimiser. Any other that steps its parameters is refused."""
-    hooks, ours = _Hooks(on_gradients), set(parameters_of(optimizer))
+def intercept(optimizer: Optimizer, listener: Listener) -> Iterator[None]:
+    """The steps of one optimiser, or of one that it holds. No other may step its parameters."""
+    ours, family = set(parameters_of(optimizer)), [optimizer, *held_by(optimizer)]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def refuse_second(other: Optimizer, *_: object) -> None:
-        if other is optimizer or hooks.depth or _holds(other, optimizer):
-            return
-        if not ours.isdisjoint(parameters_of(other)):
+    def is_ours(other: Optimizer) -> bool:
+        if other in family or hooks.is_in_a_step:
+            return True
+        shares = not ours.isdisjoint(parameters_of(other))
+        if shares and optimizer not in held_by(other) and not hooks.is_paused:
             raise hooks.fail(
                 f"A second optimiser, {type(other).__name__}, stepped the model with no "
-                "correction. Use one optimiser, or ScaffoldMod, which corrects them all."
+                "correction. Use one optimiser, or ScaffoldMod, which corrects them all. Put "
+                "steps that should not count inside `with uncorrected():`."
             )
+        return shares and hooks.is_paused
 
-    with (
-        hooks.checked(),
-        register_optimizer_step_pre_hook(refuse_second),
-        optimizer.register_step_pre_hook(hooks.before),
-        optimizer.register_step_post_hook(hooks.after),
-    ):
+    hooks = _Hooks(listener, is_ours, lambda _: None, strict=True)
+    with hooks.installed():
         yield
 
 
 @contextmanager
-def intercept_all(on_gradients: OnGradients) -> Iterator[None]:
-    """The steps of every optimiser in this thread, whoever makes it."""
-    hooks, thread = _Hooks(on_gradients), threading.get_ident()
+def intercept_all(
+    listener: Listener, before_uncorrected: Callable[[Optimizer], None], *, strict: bool
+) -> Iterator[None]:
+    """The steps of every optimiser in this thread. Unless `strict`, no kind of step is refused."""
+    thread = threading.current_thread()
 
-    def here(hook: Callable[..., Any]) -> Any:
-        def filtered(optimizer: Optimizer, *arguments: Any) -> Any:
-            ours = threading.get_ident() == thread and not _wrapped(optimizer)
-            return hook(optimizer, *arguments) if ours else None
+    def is_ours(_: Optimizer) -> bool:
+        current = threading.current_thread()
+        return current is thread or current.name.startswith("Dummy")  # autograd's, on a GPU
 
-        return torch.compiler.disable(filtered)
-
-    with (
-        hooks.checked(),
-        register_optimizer_step_pre_hook(here(hooks.before)),
-        register_optimizer_step_post_hook(here(hooks.after)),
-    ):
+    with _Hooks(listener, is_ours, before_uncorrected, strict=strict).installed():
         yield
+
+
+@dataclass
+class _Call:
+    """One call of a `step`, which may be inside another's."""
+
+    optimizer: Optimizer
+    level: int  # how many of the same optimiser's calls it is inside
+    hook: RemovableHandle | None = None  # if this is the call in which we look
+    gradients_seen: int = 0
+    concerns_us: bool = False
+    witness: tuple[torch.Tensor, int] | None = None  # a gradient, and its version as we left it
 
 
 class _Hooks:
-    def __init__(self, on_gradients: OnGradients) -> None:
-        self._on_gradients = on_gradients
-        self.depth = 0  # a subclass that calls super().step() fires the hooks again
-        self._gradients_seen = 0
-        self._concerns_us = False
+    """The hooks around each `step`, and the calls that they are in."""
+
+    def __init__(
+        self,
+        listener: Listener,
+        is_ours: Callable[[Optimizer], bool],
+        before_uncorrected: Callable[[Optimizer], None],
+        *,
+        strict: bool,
+    ) -> None:
+        self._listener, self._is_ours, self._strict = listener, is_ours, strict
+        self._before_uncorrected, self._thread = before_uncorrected, threading.get_ident()
+        self._calls: list[_Call] = []
         self._failure: ScaffoldError | None = None
 
+    @property
+    def is_paused(self) -> bool:
+        return is_paused(self._thread)
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return bool(self._calls)
+
     @contextmanager
-    def checked(self) -> Iterator[None]:
-        """A loop that catches every exception must not hide ours."""
-        yield
+    def installed(self) -> Iterator[None]:
+        """A block with the hooks in place. A loop that catches every exception cannot hide ours."""
+        try:
+            with (
+                register_optimizer_step_pre_hook(self._enter),
+                register_optimizer_step_post_hook(self._leave),
+            ):
+                yield
+        finally:
+            for hook in filter(None, (call.hook for call in self._calls)):
+                hook.remove()
         if self._failure:
             raise self._failure
-        if self.depth:
+        if self._calls and self._strict:
             raise ScaffoldError(
                 "optimizer.step() raised and the loop went on, so later steps had no correction. "
                 "Let the exception end the round: the site then counts as not selected."
@@ -131,18 +140,29 @@ class _Hooks:
         return self._failure
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.depth += 1
-        if self.depth > 1:
+    def _enter(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._is_ours(optimizer):
+            return
+        if self.is_paused:
+            self._before_uncorrected(optimizer)
+            self._listener.uncorrected_step()
+            return
+        call = _Call(optimizer, sum(each.optimizer is optimizer for each in self._calls))
+        if not any(each.hook for each in self._calls) and not hands_on(optimizer, call.level):
+            call.hook = optimizer.register_step_pre_hook(self._look)  # so it runs after the rest
+        self._calls.append(call)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _look(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (call := self._calls[-1]).hook:
             return None
-        self._gradients_seen = 0
         closure = kwargs.get("closure") or next(filter(_is_closure, args[1:]), None)
         if closure is None:
-            return self._ready(optimizer)
+            return self._ready(call)
 
         def wrapped(*given: Any, **named: Any) -> Any:  # the gradients exist once it has run
             loss = closure(*given, **named)
-            self._ready(optimizer)
+            self._ready(call)
             return loss
 
         def swap(values: Iterable[Any]) -> list[Any]:
@@ -150,41 +170,59 @@ class _Hooks:
 
         return tuple(swap(args)), dict(zip(kwargs, swap(kwargs.values()), strict=True))
 
+    def _ready(self, call: _Call) -> None:
+        optimizer = call.optimizer
+        call.gradients_seen += 1
+        with torch.no_grad():
+            taken = _unscale(optimizer) if hasattr(optimizer, "found_inf") else None
+            call.concerns_us = self._listener.step(optimizer, taken)
+        if call.concerns_us and self._strict:
+            check_kind(optimizer)
+            if reason := _why_not_countable():
+                raise self.fail(reason)
+            gradients = (each.grad for each in parameters_of(optimizer) if each.grad is not None)
+            call.witness = next(((each, each._version) for each in gradients), None)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.depth -= 1
-        seen = self._gradients_seen
-        if not self.depth and (seen == 0 or (seen > 1 and self._concerns_us)):
+    def _leave(self, optimizer: Optimizer, *_: object) -> None:
+        if self.is_paused or not self._calls or self._calls[-1].optimizer is not optimizer:
+            return
+        if not (hook := (call := self._calls.pop()).hook):
+            return
+        hook.remove()
+        seen = call.gradients_seen
+        if self._strict and (seen == 0 or (seen > 1 and call.concerns_us)):
             raise self.fail(
                 f"{type(optimizer).__name__} ran its closure {seen} times in one step. "
                 "SCAFFOLD needs one gradient for each step: use SGD or AdamW."
             )
-
-    def _ready(self, optimizer: Optimizer) -> None:
-        self._gradients_seen += 1
-        with torch.no_grad():
-            taken = _unscale(optimizer) if hasattr(optimizer, "found_inf") else None
-            self._concerns_us = self._on_gradients(optimizer, taken)
-        if self._concerns_us:
-            _check_kind(optimizer)
-
-
-def _wrapped(optimizer: Any) -> Any:
-    return vars(optimizer).get("original_optimizer") or getattr(optimizer, "optimizer", None)
-
-
-def _holds(wrapper: Optimizer, optimizer: Optimizer) -> bool:
-    return any(value is optimizer for value in vars(wrapper).values())
+        if call.concerns_us:
+            changed = bool(call.witness and call.witness[0]._version != call.witness[1])
+            bypassed = noises_or_clips(optimizer, call.level, changed_gradients=changed)
+            with torch.no_grad():
+                self._listener.after_step(optimizer, bypassed=bypassed)
 
 
 def _is_closure(argument: object) -> bool:
     return callable(argument) and not isinstance(argument, torch.nn.Module)
 
 
-def _check_kind(optimizer: Optimizer) -> None:
-    for kind, reason in _REFUSED.items():
-        if isinstance(optimizer, kind):
-            raise ScaffoldError(f"SCAFFOLD cannot use {kind.__name__}: {reason}. Use SGD or AdamW.")
+def _why_not_countable() -> str | None:
+    """What would make this step stand for others that no hook sees, if anything."""
+    distributed = torch.distributed
+    if distributed.is_available() and distributed.is_initialized():  # noqa: SIM102
+        if (processes := distributed.get_world_size()) > 1:
+            return (
+                f"The site trains in {processes} processes, as under DistributedDataParallel, "
+                "and only this one would be corrected. Use one process, with DataParallel for "
+                "several devices."
+            )
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return (
+            "The optimiser's step is being captured in a CUDA graph, whose replays cannot be "
+            "counted. Capture the forward and backward passes alone, and step outside the graph."
+        )
+    return None
 
 
 def _unscale(optimizer: Any) -> torch.Tensor:

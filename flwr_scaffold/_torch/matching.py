@@ -4,21 +4,24 @@ Before its first step a parameter equals the array that was received, and after 
 array that is returned. So key names, wrappers and order do not matter.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
-from .._core.algorithm import Arrays, NDArray, squared_norm, widen
-from .._core.errors import ScaffoldError, logger, shorten
-from .._core.storage import fingerprint
+from .._core.algorithm import Arrays, cast_like
+from .._core.errors import ScaffoldError, listed
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector
 from .group import Tracked
 from .hooks import intercept_all
-from .tensors import to_array, to_tensor
+from .index import Equals, Index
+from .optimizers import parameters_of
+from .tensors import as_held, to_array
 
 
 class Matcher:
@@ -26,10 +29,12 @@ class Matcher:
 
     def __init__(self, correction: Correction, on_first_step: Callable[[], None]) -> None:
         self._correction, self._on_first_step = correction, on_first_step
-        self._received = _Index(correction.model)
+        self._received = Index(correction.model)
         self._corrector = Corrector(correction, self._name_at_start)
-        self._at_start: dict[torch.Tensor, list[str]] = {}
-        self._given: set[str] = set()
+        self._at_start: dict[torch.Tensor, Equals | None] = {}
+        self._stepped: list[torch.Tensor] = []
+        self._rank = {name: rank for rank, name in enumerate(correction.control)}
+        self._unused: dict[Equals, deque[str]] = {}
 
     @property
     def stepped(self) -> bool:
@@ -37,90 +42,99 @@ class Matcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with intercept_all(self._corrector.step):
+        with intercept_all(self._corrector, self._glimpse, strict=self._correction.enabled):
             yield
 
     def result(self, returned: Arrays) -> LocalResult:
-        index = _Index(returned)
+        """What was trained, under the names of the arrays that the handler returned."""
+        model, index = self._correction.model, Index(returned)
         names, ties = self._names_at_end(returned, index)
-        if not names:
-            raise ScaffoldError(
-                "None of the parameters that were trained can be found in the arrays that the "
-                "handler returned. Return the trained model's weights."
-            )
         for tracked in self._corrector.tracked:
             self._check(tracked, names.get(tracked))
-        self._warn_of_strangers(index)
+        self._note_strangers(index)
         if trace := self._correction.trace:
             trace.aliases = {each.name: name for each, name in names.items() if each.name != name}
-        training = self._corrector.result(names)
+        training = self._corrector.result(names, returned)
+        trained = {
+            name: each.parameter.dtype
+            for each, name in names.items()
+            if name in training.mean_gradient or not self._correction.enabled
+        }
         self._corrector.release()
         self._at_start.clear()
-        trained = training.mean_gradient or names.values()
-        training.start = {name: self._correction.model[name] for name in trained}
+        self._stepped.clear()
+        # Rounding x to fewer bits is no move.
+        training.start = {
+            name: cast_like(as_held(model[name], dtype), model[name])
+            for name, dtype in trained.items()
+        }
         training.end = {name: returned[name] for name in trained}
         training.ties = {name: first for name, first in ties.items() if first in trained}
         return training
 
+    def _glimpse(self, optimizer: Optimizer) -> None:
+        """Look the parameters up before an uncorrected step changes them."""
+        for parameter in parameters_of(optimizer):
+            self._look_up(parameter)
+
+    def _look_up(self, parameter: torch.Tensor) -> Equals | None:
+        if parameter not in self._at_start:
+            _refuse_shards(parameter)
+            self._at_start[parameter] = self._received.close_to(parameter)
+        return self._at_start[parameter]
+
     def _name_at_start(self, parameter: torch.Tensor) -> str | None:
         """The name whose correction the parameter gets."""
-        if not self._at_start:
+        if not self._stepped:
             self._on_first_step()
-        _refuse_shards(parameter)
-        candidates = self._at_start[parameter] = self._received.equal_to(parameter)
-        if not candidates:
+        self._stepped.append(parameter)
+        if not (equals := self._look_up(parameter)):
             return None
-        if len(candidates) > 1:
-            # Go by the order of the last round. `_check` holds that against the match at the end.
-            equal = set(candidates) - self._given
-            candidates = [name for name in self._correction.control if name in equal]
-        if not candidates or candidates[0] in self._given:
-            return f"?{len(self._at_start)}"
-        self._given.add(candidates[0])
-        return candidates[0]
+        if equals not in self._unused:
+            # Equal ones go by the order of the last round. `_check` holds that against the end.
+            known = sorted(equals.names.keys() & self._rank.keys(), key=self._rank.__getitem__)
+            self._unused[equals] = deque(known if len(equals.names) > 1 else equals.names)
+        unused = self._unused[equals]
+        return unused.popleft() if unused else f"?{len(self._stepped)}"
 
     def _names_at_end(
-        self, returned: Arrays, index: "_Index"
+        self, returned: Arrays, index: Index
     ) -> tuple[dict[Tracked, str], dict[str, str]]:
         """The names of the controls, and the arrays that are tied to those."""
-        model = self._correction.model
-        certain: dict[tuple[str, ...], list[Tracked]] = defaultdict(list)
-        by_start_alone: dict[tuple[str, ...], list[Tracked]] = defaultdict(list)
+        model, in_both = self._correction.model, cache(_in_both)
+        certain: dict[Equals, list[Tracked]] = defaultdict(list)
+        by_start_alone: dict[Equals, list[Tracked]] = defaultdict(list)
         for tracked in self._corrector.tracked:
             start, end = self._at_start[tracked.parameter], index.equal_to(tracked.parameter)
-            both = tuple(name for name in start if name in end)
-            if end and not both:
-                raise ScaffoldError(
-                    f"The handler loads {start[0]!r} into a parameter that it returns as "
-                    f"{end[0]!r}. Return the arrays under the names, or in the order, received."
-                )
-            # Where the handler returns an average of its weights, nothing matches at the end.
-            (certain[both] if both else by_start_alone[tuple(start)]).append(tracked)
+            if start and end:
+                certain[in_both(start, end)].append(tracked)
+            elif start:  # the handler returns an average of its weights, for instance
+                by_start_alone[start].append(tracked)
 
         names: dict[Tracked, str] = {}
         ties: dict[str, str] = {}
+        taken: set[str] = set()
         for candidates, claimants in [*certain.items(), *by_start_alone.items()]:
-            taken = {*names.values(), *ties}
-            if not (free := [name for name in candidates if name not in taken]):
+            if not (free := [name for name in candidates.names if name not in taken]):
                 continue
-            first, *others = free
-            moved = not np.array_equal(returned[first], model[first])
-            twins = moved and all(np.array_equal(returned[k], returned[first]) for k in others)
-            if len(claimants) == 1 and (twins or not others):
-                names[claimants[0]] = first
-                ties |= dict.fromkeys(others, first)
-            elif len(claimants) == len(free):
-                names |= _share_out(claimants, {name: returned[name] for name in free})
+            found, tied = _share_out(claimants, free, model, returned)
+            names |= found
+            ties |= tied
+            taken.update(found.values(), tied)
+        if not names and not certain:
+            raise ScaffoldError(
+                "None of the parameters that were trained can be found in the arrays that the "
+                "handler returned. Return the trained model's weights."
+            )
         return {each: names[each] for each in self._corrector.tracked if each in names}, ties
 
-    def _warn_of_strangers(self, returned: "_Index") -> None:
-        strangers = [each for each, candidates in self._at_start.items() if not candidates]
-        if names := sorted({name for each in strangers for name in returned.equal_to(each)}):
-            logger.warning(
-                "%s took steps with no correction, having been changed or copied before an "
-                "optimiser's first step. That is right for a personal head. Otherwise train the "
-                "received weights themselves, and clip or decay them after the step.",
-                shorten(", ".join(map(repr, names))),
+    def _note_strangers(self, returned: Index) -> None:
+        found = (returned.equal_to(each) for each in self._stepped if not self._at_start[each])
+        if names := sorted({name for each in set(found) if each for name in each.names}):
+            self._correction.note(
+                f"{listed(names)} took steps with no correction, having been changed or copied "
+                "before an optimiser's first step. That is right for a personal head. Otherwise "
+                "train the received weights themselves, and clip them after the step."
             )
 
     def _check(self, tracked: Tracked, name: str | None) -> None:
@@ -128,7 +142,7 @@ class Matcher:
         if tracked.name == name:
             return
         got, due = self._correction.of(tracked.name), self._correction.of(name or "")
-        if np.all((0 if got is None else got) == (0 if due is None else due)):
+        if np.allclose(0 if got is None else got, 0 if due is None else due, rtol=1e-6, atol=0):
             return
         if got is not None and name:
             raise ScaffoldError(
@@ -136,51 +150,57 @@ class Matcher:
                 "values. Give the optimisers their parameters in the same order in each round."
             )
         if name:
-            logger.warning(
-                "%r had the same values as another parameter, so it was not corrected.", name
+            self._correction.note(
+                f"{name!r} had the same values as another parameter, so it was not corrected."
             )
         else:
-            logger.warning(
-                "A parameter that started as %r was corrected, but is not what the handler "
-                "returned. If it belongs to a personal copy, train the global model first.",
-                tracked.name,
+            self._correction.note(
+                f"A parameter that started as {tracked.name!r} was corrected, but is not what the "
+                "handler returned. If it belongs to a personal copy, train that inside "
+                "`with uncorrected():`."
             )
 
 
-def _share_out(claimants: list[Tracked], returned: Arrays) -> dict[Tracked, str]:
-    """Name parameters that started out equal. One left without a name is only averaged."""
-    first, *others = returned.values()
-    if all(np.array_equal(first, other) for other in others):  # they ended equal too
-        if {each.name for each in claimants} == returned.keys():
-            return {each: each.name for each in claimants}
-        return dict(zip(claimants, returned, strict=True))
-
-    def nearest(value: NDArray) -> str:
-        return min(returned, key=lambda name: squared_norm([widen(returned[name]) - value]))
-
-    names = {each: nearest(to_array(each.parameter)) for each in claimants}
-    return names if len(set(names.values())) == len(names) else {}
+def _in_both(start: Equals, end: Equals) -> Equals:
+    """The names that a parameter can have, by its values at the start and at the end."""
+    few, many = sorted([start.names, end.names], key=len)
+    if not (names := {name: None for name in few if name in many}):
+        raise ScaffoldError(
+            f"The handler loads {start.first!r} into a parameter that it returns as "
+            f"{end.first!r}. Return the arrays under the names, or in the order, received."
+        )
+    return Equals(names)
 
 
-class _Index:
-    """Arrays by their values, as a parameter of some dtype would hold them."""
+def _share_out(
+    claimants: list[Tracked], names: list[str], model: Arrays, returned: Arrays
+) -> tuple[dict[Tracked, str], dict[str, str]]:
+    """Give parameters that started equal their names. Return those, and any that are ties."""
+    first, *others = names
+    if not all(np.array_equal(returned[name], returned[first]) for name in others):
+        return _by_end(claimants, names, returned) if len(claimants) == len(names) else {}, {}
+    if len(claimants) == 1 and not (others and np.array_equal(returned[first], model[first])):
+        return {claimants[0]: first}, dict.fromkeys(others, first)
+    # They ended as equal as they started, and a guess could swap their controls.
+    if {each.name for each in claimants} <= set(names):
+        return {each: each.name for each in claimants}, {}
+    alike = all(torch.equal(each.draws.cpu(), claimants[0].draws.cpu()) for each in claimants)
+    if alike and len(claimants) == len(names):
+        return dict(zip(claimants, names, strict=True)), {}
+    return {}, {}
 
-    def __init__(self, arrays: Arrays) -> None:
-        self._by_shape: dict[tuple[int, ...], Arrays] = defaultdict(dict)
-        for name, array in arrays.items():
-            if array.dtype.kind == "f":
-                self._by_shape[array.shape][name] = array
-        self._names: dict[tuple[tuple[int, ...], torch.dtype], dict[str, list[str]]] = {}
 
-    def equal_to(self, parameter: torch.Tensor) -> list[str]:
-        shape, dtype = key = tuple(parameter.shape), parameter.dtype
-        if not self._by_shape[shape]:
-            return []
-        if key not in self._names:
-            self._names[key] = defaultdict(list)
-            for name, array in self._by_shape[shape].items():
-                self._names[key][fingerprint(to_array(to_tensor(array).to(dtype)))].append(name)
-        return self._names[key][fingerprint(to_array(parameter))]
+def _by_end(claimants: list[Tracked], names: list[str], returned: Arrays) -> dict[Tracked, str]:
+    """Name each parameter after the array that is nearest. One without a name is only averaged."""
+    arrays = np.stack([returned[name].ravel() for name in names], dtype=float)
+    centre = arrays.mean(0)
+    arrays -= centre
+    sizes = np.square(arrays).sum(1)
+    found = {
+        each: names[np.argmin(sizes - 2 * (arrays @ (to_array(each.parameter).ravel() - centre)))]
+        for each in claimants
+    }
+    return found if len(set(found.values())) == len(found) else {}
 
 
 def _refuse_shards(parameter: torch.Tensor) -> None:
@@ -188,7 +208,7 @@ def _refuse_shards(parameter: torch.Tensor) -> None:
     if sharded or hasattr(parameter, "_is_flat_param") or hasattr(parameter, "ds_id"):
         raise ScaffoldError(
             "FSDP, DTensor and DeepSpeed's ZeRO split the parameters, so the correction cannot "
-            "find them. Use one device, DataParallel, or DistributedDataParallel."
+            "find them. Use one device, or DataParallel."
         )
     if parameter.is_complex():
         raise ScaffoldError("A parameter is complex. Store it as torch.view_as_real gives it.")

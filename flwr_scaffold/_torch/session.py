@@ -10,12 +10,14 @@ from .._core.errors import ScaffoldError, logger
 from .._core.messages import EnrolInstruction, Reply, TrainInstruction
 from .._core.storage import fingerprint
 from .._site import enrolment
+from .._site.notices import inside_step, tell
 from .._site.round import SiteRound
 from .._site.state import Store
 from .binding import Binding
 from .corrector import Corrector
 from .holder import Holder, hold
-from .hooks import innermost, intercept, is_private
+from .hooks import intercept
+from .optimizers import innermost, is_private
 from .tensors import to_array, to_arrays
 
 
@@ -82,6 +84,8 @@ class Session:
         reply = enrolment.without_control(
             instruction, self._store, binding.layout, whole_model=self._whole_model
         )
+        if self._init == "gradient" and holder.bypassed_by:
+            tell([inside_step(holder.bypassed_by)], [], self._store.site)
         if self._init:
             reply = enrolment.with_control(
                 reply,
@@ -101,14 +105,15 @@ class Session:
         names = {parameter: name for name, parameter in binding.trained.items()}
         corrector = Corrector(site_round.correction, names.get)
         with site_round.correction.discarding_on_error():
-            with intercept(self._optimizer, corrector.step):
+            with intercept(self._optimizer, corrector):
                 yield
             self._check_frozen_unchanged()
-            training = corrector.result({each: each.name for each in corrector.tracked})
-        stepped = {each.name: each.parameter for each in corrector.tracked}
+            stepped = {each.name: each.parameter for each in corrector.tracked}
+            end = to_arrays(stepped, stepped.values())
+            training = corrector.result({each: each.name for each in corrector.tracked}, end)
         corrector.release()
         training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
-        training.end = to_arrays(stepped, stepped.values())
+        training.end = end
         training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
         self._reply = site_round.reply(training)
 

@@ -32,6 +32,11 @@ def to_tensor(array: NDArray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
+def as_held(array: NDArray, dtype: torch.dtype) -> NDArray:
+    """The array after the rounding that a float tensor of this dtype gives it."""
+    return array if dtype.itemsize > array.itemsize else to_array(to_tensor(array).to(dtype))
+
+
 def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:
     """Copy an array's values into a tensor."""
     if array.dtype.kind == "f" and not tensor.is_floating_point():

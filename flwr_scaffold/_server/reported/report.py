@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._core.errors import NotFiniteError, logger, printable
+from ..._core.errors import NotFiniteError, logger, printable, shorten
 from ..._core.messages import TrainReply
 from ..rounds.link import Answers, Failure, R
 
@@ -27,6 +27,8 @@ class Report:
     not_enrolled: int = 0  # nodes that were asked to enrol in vain
     overflowed: bool = False  # some reply held NaN
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
+    site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
+    notices: dict[str, list[str]] = field(default_factory=dict)  # each with its sites
     causes: Counter[str] = field(default_factory=Counter)
     _examples: dict[str, str] = field(default_factory=dict)  # cause → its first event
     _readings: defaultdict[str, list[tuple[float, float]]] = field(
@@ -40,9 +42,16 @@ class Report:
         self.measure("control-lag", weight, reply.lag)
         self.measure("correction-kept", weight, reply.gate)
         self.site_metrics.append((reply.num_examples, reply.metrics))
+        self.site_records.append(reply.records)
+        for notice in reply.notices:
+            self.notices.setdefault(shorten(notice), []).append(reply.site)
         if reply.repaired:
             logger.warning(_REPAIRS[reply.source], reply.site)
             self.repaired.append(reply.site)
+
+    def start_over(self) -> None:
+        """Forget who was missed and rejected, as the round is offered again. The causes stay."""
+        self.missed, self.rejected = [], 0
 
     def measure(self, name: str, weight: float, value: float | None) -> None:
         """Add a site's value to one of the round's weighted means."""

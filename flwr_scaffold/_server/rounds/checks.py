@@ -9,10 +9,12 @@ import numpy as np
 from ..._core import codec
 from ..._core.algorithm import (
     Arrays,
+    CohortMean,
     NDArray,
     blocks,
     in_blocks,
     next_control,
+    resting,
     sgd_move,
     squared_norm,
     starting_control,
@@ -20,7 +22,7 @@ from ..._core.algorithm import (
     zero_control,
 )
 from ..._core.errors import NotFiniteError, RejectedError
-from ..._core.layout import Layout, is_positional
+from ..._core.layout import Layout, is_positional, may_become
 from ..._core.messages import HEAVIEST, LIGHTEST, EnrolInstruction, EnrolReply, Reply, TrainReply
 from ..._core.storage import digest
 from ..state import State
@@ -59,13 +61,20 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
     start = starting_control(before if holds else {}, sent.global_control, trained if delta else {})
     with np.errstate(over="ignore", invalid="ignore"):
         control = next_control(start, delta)
+    control |= (rests := resting(before if holds else {}, delta, ledger.too_old(reply.site)))
     size = _check_control(reply, control)
+    last_heard = member.last_heard if (member := state.members.sites.get(reply.site)) else 0
 
     norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0) + 2 * sent.control_norm
     _check_values(reply, moves, x, norms)
     return Update(
         reply=reply,
-        entry=Entry(weight=weight, version=reply.version, squared_norm=size),
+        entry=Entry(
+            weight=weight,
+            version=reply.version,
+            squared_norm=size,
+            ages=ledger.ages_after(reply.site, rests, last_heard),
+        ),
         control=control,
         old_control=before,
         moves={
@@ -75,6 +84,13 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
             for name in trained
         },
     )
+
+
+def check_shapes(buffers: Arrays, cohort_mean: CohortMean) -> None:
+    """Refuse a buffer that training has sized otherwise than at the sites before."""
+    for name, buffer in buffers.items():
+        if cohort_mean.shape_of(name) not in (None, buffer.shape):
+            raise RejectedError(f"Its {name!r} has another shape than the others'. {_SAME_MODEL}")
 
 
 def weight_of(reply: Reply, weighting: str) -> float:
@@ -120,18 +136,18 @@ def _check_names(
     _check_forms("control delta", reply.delta, _forms(trained if controls else {}, bits))
     explicit = {name: array for name, array in trained.items() if name not in reply.step_sums}
     _check_forms("update", reply.moves, _forms(explicit, bits))
-    if not trained or reply.step_sums.keys() - reply.delta.keys():
+    if reply.step_sums.keys() - reply.delta.keys():
         raise RejectedError(f"It does not say what it trained. {_REWRITTEN}")
     buffers = {
-        name: (array.shape, array.dtype)
-        for name, array in changeable.items()
-        if name in reply.buffers and name not in trained
+        name: (new.shape if may_become(x.shape, new.shape) else x.shape, x.dtype)
+        for name, x in changeable.items()
+        if (new := reply.buffers.get(name)) is not None and name not in trained
     }
     _check_forms("buffer", reply.buffers, buffers)
     for name, first in reply.ties.items():
         known = layout.ties.get(name) == first
-        new = not layout.declared and layout.roles.get(name) == "buffer" and first in trained
-        if name in trained or not (known or (new and np.array_equal(model[name], model[first]))):
+        is_new = not layout.declared and layout.roles.get(name) == "buffer" and first in trained
+        if name in trained or not (known or (is_new and np.array_equal(model[name], model[first]))):
             raise RejectedError(f"It ties {name!r} to {first!r}, unlike the others. {_SAME_MODEL}")
     return trained
 

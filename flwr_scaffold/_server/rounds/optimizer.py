@@ -53,9 +53,9 @@ def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> 
         return Model(x, result, moments)
     share = 9 / (model.averaged + 9)
     averages = {
-        name: old + share * (widen(result[name]) - old)
+        name: widen(old) + share * (widen(result[name]) - old)
         for name, old in model.result.items()
-        if model.averaged and not _same(old, result[name])
+        if model.averaged and _can_be_averaged(old, result[name])
     }
     return Model(x, _with(result, averages, layout), moments, model.averaged + 1)
 
@@ -108,6 +108,11 @@ def _with(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
                 "learning rates, and check what a subclass does to the arrays."
             )
     return layout.tie(model | changes)
+
+
+def _can_be_averaged(old: NDArray, new: NDArray) -> bool:
+    """Counters and flags take their latest values: a small share of a change rounds to none."""
+    return new.dtype.kind == "f" and old.shape == new.shape and not _same(old, new)
 
 
 def _same(one: NDArray, other: NDArray) -> bool:

@@ -7,17 +7,20 @@ instruction names the one that its site must hold, and a reply counts whole or n
 from collections.abc import Iterator
 from functools import cache
 
-from ..._core.algorithm import CohortMean
+import numpy as np
+
+from ..._core.algorithm import Arrays, CohortMean, cast_like
 from ..._core.errors import RejectedError, logger
+from ..._core.layout import TieVotes
 from ..._core.messages import TrainInstruction, TrainReply
 from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Ledger
 from . import common
-from .checks import Update, check_reply
+from .checks import Update, check_reply, check_shapes
 from .in_flight import Broadcast, InFlight, Sent
-from .link import Answers, Link, Requests, in_order
+from .link import Answers, Failure, Link, Requests, in_order
 
 
 class PlainRound:
@@ -29,7 +32,7 @@ class PlainRound:
         self.number, self.link, self.report = state.round + 1, link, report
         self.instruction = common.shared_instruction(state)
         self._state, self._ledger, self._in_flight = state, ledger, in_flight
-        self._cohort_mean = CohortMean(state.model.x)
+        self._cohort_mean, self._tie_votes = CohortMean(state.model.x), TieVotes()
 
     def sample(self, size: common.CohortSize) -> list[str]:
         """S of the N sites."""
@@ -48,6 +51,7 @@ class PlainRound:
             try:
                 sent = self._instruction_for(node, reply)
                 update = check_reply(reply, sent.broadcast, self._state, self._ledger)
+                check_shapes(reply.buffers, self._cohort_mean)
             except RejectedError as reason:
                 self.report.reject(f"site {asked.get(node, reply.site)!r}", reason)
             else:
@@ -69,8 +73,10 @@ class PlainRound:
         self._ledger.put(reply.version, update.control)
         self._ledger.enter(reply.site, update.entry, update.control, update.old_control)
         # y − x joins the mean over the cohort.
-        state.layout.learn(update.moves.keys(), reply.buffers, reply.ties)
-        drift = self._cohort_mean.add(update.entry.weight, update.moves, reply.buffers)
+        drift = self._cohort_mean.add(update.entry.weight, update.moves, reply.buffers, reply.ties)
+        state.layout.learn(update.moves.keys())
+        self._ledger.last_trained |= dict.fromkeys(reply.delta, self.number)
+        self._tie_votes.add([*update.moves, *reply.buffers], reply.ties)
 
         self.report.accept(reply, update.entry.weight, drift)
         # A site that was out of step is sent its control until it shows that it can keep one.
@@ -78,7 +84,23 @@ class PlainRound:
 
     def step(self) -> None:
         """Move x by the cohort's mean."""
+        self._state.layout.retie(self._tie_votes, self._state.model.x)
         common.close(self._state, self._cohort_mean, self.report)
+
+    def model_in(self, node: int, reply: TrainReply | Failure) -> Arrays | None:
+        """The model y that a good reply stands for. Nothing is folded."""
+        if isinstance(reply, Failure) or not (sent := self._in_flight.find(reply.ticket, node)):
+            return None
+        try:
+            update = check_reply(reply, sent.broadcast, self._state, self._ledger)
+        except RejectedError:
+            return None
+        x = sent.broadcast.model
+        y = x | reply.buffers
+        for name, pieces in update.moves.items():
+            move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
+            y[name] = cast_like(np.asarray(x[name] + move), x[name])
+        return {name: y[reply.ties.get(name, name)] for name in y}
 
     def _instructions(self, cohort: list[Sent]) -> Iterator[tuple[int, TrainInstruction]]:
         """Made one at a time, since each may carry a control."""
@@ -91,6 +113,7 @@ class PlainRound:
             own = {
                 "ticket": sent.ticket,
                 "version": version,
+                "forget": ledger.too_old(sent.site),
                 "model": whole if connection.whole_model else part,
                 "model_digest": digest_of(connection.whole_model),
                 "control": ledger.read(version) if version and not connection.in_step else {},

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import summand
-from ..._core.algorithm import CohortMean, blocks
+from ..._core.algorithm import Arrays, CohortMean, blocks
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction
 from ..._core.summand import FEWEST_SITES, MOST_SITES, Summand
@@ -30,6 +30,17 @@ _TRIES_AFRESH = 8
 _MOST_DROP_OUTS = 4  # of one site, before a fresh total goes without it
 
 Summed = tuple[Summand, dict[str, str]]  # a sum, and its id under each site that is in it
+
+
+def check_size(model: Arrays, controls: bool) -> None:
+    """Refuse a model whose first sum would not fit into a message."""
+    if (size := summand.most_bytes(model, controls)) > summand.LONGEST_VECTOR:
+        values = sum(array.size for array in model.values())
+        raise ScaffoldError(
+            f"The model has {values / 1e6:.1f} M values, and secure_aggregation has room for "
+            f"{values * summand.LONGEST_VECTOR / size / 1e6:.1f} M, as gRPC carries 2 GB at most. "
+            "Send fewer arrays, such as adapters alone."
+        )
 
 
 class SecureRound:
@@ -140,19 +151,20 @@ class SecureRound:
             threshold=max(FEWEST_SITES, len(sites) // 2 + 1),
             may_unmask=lambda nodes: may_unmask({site_at[node] for node in nodes}),
         )
+        if summand.OUT_OF_RANGE in result.drop_outs.values() and instruction.ranges:
+            totals.ranges = None  # nothing was unmasked, and the site is not at fault
+            return self._sum(sites, may_unmask, afresh=afresh)
         for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
             report.warn(f"Site {site!r} dropped out", reason)
             self._drop_outs[site] += 1
             totals.stale |= reason == summand.LOST_CONTROL
-        outgrown = summand.OUT_OF_RANGE in result.drop_outs.values()
         if result.total is None:
             report.warn("A secure sum was given up", result.why_not)
-            totals.ranges = None if outgrown else totals.ranges
             return None
         total = summand.decode(
             result.total, state.model.x, state.settings.controls, instruction.ranges
         )
-        totals.ranges = None if outgrown else summand.next_ranges(total.peaks, instruction.ranges)
+        totals.ranges = summand.next_ranges(total.peaks, instruction.ranges)
         summed = sorted(site_at[node] for node in result.metric_names)
         self._fold(total, summed)
         report.site_metrics.append(
@@ -184,11 +196,12 @@ class SecureRound:
             for name in x
             if total.peaks[f"move/{name}"]
         }
-        state.layout.learn(trained, [], {})
+        state.layout.learn(trained)
         self._cohort_mean.add(
             weight,
             {name: blocks(move) for name, move in moves.items() if name in trained},
             {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained},
+            {},
         )
         report.measure("client-drift", weight, figures["drift"] / weight)
         if guarded := figures["guarded"]:

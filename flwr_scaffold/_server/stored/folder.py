@@ -11,7 +11,7 @@ import numpy as np
 from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError, logger
-from ..._core.layout import is_positional
+from ..._core.layout import is_positional, may_become
 from ..reported import history
 from ..settings import Settings
 from ..state import State
@@ -101,7 +101,9 @@ def _difference(state: State, given: Arrays) -> str | None:
         return f"it has {len(stored)} arrays, and this one has {len(given)}"
     named = not is_positional(given) and not is_positional(stored)
     for (name, old), (new_name, new) in zip(stored.items(), given.items(), strict=True):
-        if (named and name != new_name) or (old.shape, old.dtype) != (new.shape, new.dtype):
+        sized = state.layout.roles[name] == "buffer" and may_become(new.shape, old.shape)
+        alike = old.dtype == new.dtype and (old.shape == new.shape or sized)
+        if (named and name != new_name) or not alike:
             return (
                 f"it has {name!r} as {old.dtype}{list(old.shape)} "
                 f"where this one has {new_name!r} as {new.dtype}{list(new.shape)}"

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import storage
-from ..._core.algorithm import Arrays, in_blocks, norm, squared_norm
+from ..._core.algorithm import LONGEST_REST, Arrays, in_blocks, norm, squared_norm
 from ..._core.errors import ScaffoldError
 from .scratch import Scratch
 
@@ -28,6 +29,8 @@ class Entry:
     version: str  # digest of the control, and its name on disk
     squared_norm: float
     counted: bool = True  # in the total
+    # For each array that the site has let rest: in how many of its rounds others have trained it.
+    ages: dict[str, int] = field(default_factory=dict)
 
     @property
     def term(self) -> float:
@@ -84,6 +87,7 @@ class Ledger:
         self.total = total
         self.entries = {site: Entry(**each) for site, each in metadata.get("entries", {}).items()}
         self._scale: float = metadata.get("scale", 0.0)  # the largest term whose rounding it holds
+        self.last_trained: dict[str, int] = metadata.get("last_trained", {})  # by array, a round
         self._folder = folder
         self._disk = ControlFolder(folder) if folder else Scratch()
         self._users = Counter(entry.version for entry in self.entries.values())
@@ -98,13 +102,26 @@ class Ledger:
 
     def metadata(self) -> dict[str, Any]:
         entries = {site: asdict(entry) for site, entry in self.entries.items()}
-        return {"entries": entries, "scale": self._scale}
+        return {"entries": entries, "scale": self._scale, "last_trained": self.last_trained}
 
     def weight_of(self, site: str) -> float:
         return self.entries[site].weight if site in self.entries else 0.0
 
     def version_of(self, site: str) -> str:
         return self.entries[site].version if site in self.entries else ""
+
+    def too_old(self, site: str) -> list[str]:
+        """The arrays that the site has left to others. Its old control would pull them for ever."""
+        ages = self.entries[site].ages if site in self.entries else {}
+        return [name for name, age in ages.items() if age >= LONGEST_REST]
+
+    def ages_after(self, site: str, rests: Iterable[str], last_heard: int) -> dict[str, int]:
+        """An entry's `ages`, after a round in which these arrays rest."""
+        ages = self.entries[site].ages if site in self.entries else {}
+        return {
+            name: ages[name] + (self.last_trained.get(name, 0) >= last_heard) if name in ages else 0
+            for name in rests
+        }
 
     def put(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once it is entered."""

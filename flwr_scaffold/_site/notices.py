@@ -1,0 +1,66 @@
+"""What a site has noticed about its handler and cannot put right, in words for the user.
+
+A notice travels in the reply, and the server logs it once. One about privacy is also logged at the
+site, before the reply leaves.
+"""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from .._core.algorithm import Arrays, sample
+from .._core.errors import logger
+
+_UNPROTECTED = "The control is not protected"
+_PROTECT = "Clip and noise the gradients before optimizer.step(), as Opacus does."
+
+UNDONE = (
+    "The loop takes optimiser steps and then undoes them. Their gradients are in the site's "
+    "control, which leads to another optimum. Put such steps inside `with uncorrected():`."
+)
+ALTERED = (
+    f"{_UNPROTECTED}: the returned arrays were changed after the last step, as noise or clipping "
+    f"would change them, but the server also gets the mean of the raw gradients. {_PROTECT}"
+)
+MOVING_MASK = (
+    "The weights that have a gradient change from round to round, as under a moving mask. A "
+    "control corrects only those of the site's last round, so the rest drift as under FedAvg. "
+    "Keep a mask for several rounds, or rest whole parameters."
+)
+UNEVEN_BACKWARD = (
+    "Optimisers step inside backward, and some parameters were left out of some steps. Those are "
+    "corrected as if the missing steps had not been taken. Step one optimiser after backward."
+)
+OMITTED = (
+    "correct_gradients got an array in some steps and not in others. For a step in which it has "
+    "no gradient, give None, and apply what comes back."
+)
+
+
+def inside_step(optimizer: str) -> str:
+    return (
+        f"{_UNPROTECTED}: {optimizer}.step() seems to clip or add noise, but the server also gets "
+        f"the mean of the gradients as they were before it. {_PROTECT}"
+    )
+
+
+def tell(notices: Iterable[str], told: Collection[str], site: str, *, every: bool = False) -> None:
+    """Log at the site the notices about privacy, or `every` one, but for those `told` before."""
+    for notice in notices:
+        if notice not in told and (every or notice.startswith(_UNPROTECTED)):
+            logger.warning("Site %r: %s", site, notice)
+
+
+def mask_has_moved(old: Arrays, new: Arrays) -> bool:
+    """Whether two mean gradients are zero in different places, in all of a model's matrices."""
+    names = [name for name in new if name in old]
+    matrices = [name for name in names if new[name].ndim > 1]
+    # Sparse features move the zeros of a single matrix too, though never all of them.
+    names, share = (matrices, 0.25) if len(matrices) > 1 else (names, 1.0)
+
+    def has_moved(name: str) -> bool:
+        before, now = (sample(each[name], 1024) != 0 for each in (old, new))
+        came, went = np.sum(now & ~before), np.sum(before & ~now)
+        return bool(came >= share * now.sum() > 0 and went >= share * before.sum() > 0)
+
+    return bool(names) and all(map(has_moved, names))
