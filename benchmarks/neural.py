@@ -17,12 +17,13 @@ from examples.fashion.fashion import data
 from .images import accuracy, classification, parser
 from .sites import traffic
 
-RECIPE = {"server_momentum": 0.7, "average": True}
+RECIPE = {"server_momentum": "auto", "average": True}
 METHODS: dict[str, dict[str, Any]] = {
     "fedavg": {"controls": False},
     "fedavg-recipe": {"controls": False, **RECIPE},
     "default": {},
     "recipe": RECIPE,
+    "fixed-momentum": {**RECIPE, "server_momentum": 0.7},
     "recipe-4-bits": {**RECIPE, "bits": 4},
     "unguarded": {"guard": False},
 }
@@ -60,6 +61,7 @@ class Case:
     steps: int
     rounds: int
     optimizer: Any = torch.optim.SGD
+    alike: bool = False  # the images are dealt at random
 
 
 CASES = {
@@ -67,6 +69,7 @@ CASES = {
     "silo": Case(small, sites=10, steps=100, rounds=36),
     "adam": Case(small, sites=10, steps=100, rounds=36, optimizer=torch.optim.Adam),
     "batchnorm": Case(normalised, sites=60, steps=20, rounds=54),
+    "alike": Case(small, sites=10, steps=100, rounds=18, alike=True),
     "lenet": Case(lenet, 10, 94, 50, partial(torch.optim.SGD, momentum=0.9)),
 }
 
@@ -75,6 +78,13 @@ def neighbours(labels: np.ndarray) -> list[np.ndarray]:
     """Site i holds half of label i and half of label i + 1."""
     halves = np.argsort(labels, kind="stable").reshape(20, -1)
     return list(np.roll(halves, -1, axis=0).reshape(10, -1))
+
+
+def deal(case: Case, labels: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Each site's rows."""
+    if case.alike:
+        return np.array_split(np.random.default_rng(seed).permutation(len(labels)), case.sites)
+    return neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed)
 
 
 def run(
@@ -87,7 +97,7 @@ def run(
     task = classification(
         case.network,
         training,
-        neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed),
+        deal(case, labels, seed),
         partial(case.optimizer, lr=rate),
         steps=case.steps,
         batch_size=64 if full_size else 32,

@@ -59,7 +59,8 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
     server_learning_rate
         The global step: x += server_learning_rate · mean of (y − x). It is 1, or 0.01 for Adam.
     server_momentum
-        Nesterov momentum on the mean update. 0.7 suits networks on data that differs by site.
+        Nesterov momentum on the mean update. "auto" uses as much as the sites' updates cancel each
+        other, and suits networks. A fixed number can make the step too long.
     server_optimizer
         "adam" takes the global step as FedAdam does.
     average

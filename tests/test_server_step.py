@@ -31,6 +31,56 @@ def test_momentum_is_nesterovs(api):
     assert_allclose(sent[4]["x"], shown[3] + 2 * 0.5 * velocities[2])
 
 
+@pytest.mark.parametrize("options", [{}, {"secure_aggregation": True}], ids=["plain", "secure"])
+def test_auto_momentum_stays_within_half_the_room_that_the_sites_leave(options):
+    problem = Slope()
+    federation = problem.modded("message", **options)
+    options = options | {"server_momentum": "auto", "server_learning_rate": 2.0, "controls": False}
+    run = train("message", federation, problem.initial(), 3, **options)
+    # The sites move by 1/2, 1 and 3/2 of Δ, so u is this share of Δ from the first round on.
+    share = (np.sqrt((1 / 4 + 1 + 9 / 4) / 3) - 1) / 2
+    assert_allclose(run.final["x"], 2 * (3 + 2 * share) * UPDATE, rtol=1e-6)
+    used = [each["scaffold/momentum"] for each in run.metrics.values()]
+    assert_allclose(used, [share, share / (1 + share), share / (1 + share)], rtol=1e-5)
+
+
+def test_auto_momentum_is_nesterovs_where_the_sites_cancel_each_other(api):
+    problem = Quadratic(curvatures=(1, 1, 1, 1), centres=(-99, 101, -99, 101))
+    auto, fixed = (
+        train(api, problem.in_numpy(api), problem.initial(), 5, controls=False, server_momentum=b)
+        for b in ("auto", 0.9)
+    )
+    assert auto.final["x"] == fixed.final["x"] and auto.metrics[5]["scaffold/momentum"] == 0.9
+
+
+def test_auto_momentum_is_none_where_the_sites_move_alike(api):
+    problem = Quadratic(curvatures=(2, 2, 2, 2), centres=(1, 1, 1, 1))
+    run = train(api, problem.in_numpy(api), problem.initial(), 3, server_momentum="auto")
+    assert run.final["x"] == pytest.approx(1 - 0.96**30, abs=1e-12)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_auto_momentum_keeps_the_optimum_and_resumes_bit_for_bit(bits, tmp_path):
+    problem, options = Quadratic(), {"server_momentum": "auto", "bits": bits, "seed": 0}
+
+    def run(rounds, **more):
+        federation = problem.in_numpy("message")
+        return train("message", federation, problem.initial(), rounds, **options, **more)
+
+    unbroken = run(60)
+    assert unbroken.final["x"] == pytest.approx(47 / 15, abs=1e-9)
+    run(2, state_dir=tmp_path)
+    assert run(4, state_dir=tmp_path).final["x"] == unbroken.models[4]["x"]
+
+
+@pytest.mark.parametrize(("options", "hints"), [({}, 1), ({"server_momentum": "auto"}, 0)])
+def test_a_guarded_run_without_the_recipe_hears_of_it_once(options, hints, caplog):
+    problem = Network(steps=1, sites=2)
+    with caplog.at_level(logging.INFO, "flwr.scaffold"):
+        train("message", problem.modded("message"), problem.initial(), 4, **options)
+    assert caplog.text.count('with server_momentum="auto", average=True') == hints
+
+
 @pytest.mark.parametrize(("options", "rate"), [({}, 0.01), ({"server_learning_rate": 0.1}, 0.1)])
 def test_adam_is_fedadams(api, options, rate):
     shown, _ = models(api, 3, server_optimizer="adam", **options)

@@ -258,6 +258,8 @@ class Run:
         else:
             reason = "the model trains one matrix at most"
         logger.info("The guard is %s: %s.", "on" if guarded else "off", reason)
+        if guarded and not settings.server_momentum and settings.server_optimizer == "sgd":
+            logger.info('A network learns faster with server_momentum="auto", average=True.')
 
     def _save(self) -> None:
         state = self.state

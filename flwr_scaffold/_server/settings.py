@@ -23,7 +23,7 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     """The one list of our arguments, with their defaults. `Scaffold` says what each one means."""
 
     server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    server_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
     server_optimizer: Literal["sgd", "adam"] = "sgd"
     average: StrictBool = False
     controls: StrictBool = True

@@ -33,7 +33,7 @@ class Path:
             step, change = after[first] - before[first], after[k] - after[first]
             return bool(np.abs(change).max() > 1e-3 * np.abs(step).max())
 
-        returns = np.array([k for k in jumps if goes_elsewhere(k)], int)
+        returns = np.array([k for k in jumps.tolist() if goes_elsewhere(k)], np.intp)
         # A clamp or a mask also takes a step back, but only that one, and to a bound or to zero.
         restored, undone, start = before[returns], after[returns - 1], before[returns - 1]
         further = (restored < np.minimum(start, undone)) | (restored > np.maximum(start, undone))

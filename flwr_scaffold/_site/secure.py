@@ -79,7 +79,7 @@ class SecureRound:
             "examples": examples,
             "weight change": weight - metadata["weight"],
             "norm change": norm - metadata["norm"],
-            "drift": squared_norm(arrays[f"move/{name}"] for name in training.end) / weight,
+            "drift": squared_norm(arrays[f"move/{name}"] for name in ends) / weight,
             "gate": weight * (training.gate or 0.0),
             "guarded": weight * (training.gate is not None),
         }

@@ -17,6 +17,8 @@ def readings(state: State, report: Report, traffic: Traffic) -> dict[str, float]
         of_mean = squared_norm(controls.total.values()) / weight**2
         found["control-norm"] = math.sqrt(of_mean)
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
+    if state.settings.server_momentum and report.accepted:
+        found["momentum"] = state.model.momentum
     return found | {
         "longest-silence": max((state.round - each.last_heard for each in members), default=0),
         **report.counts(),

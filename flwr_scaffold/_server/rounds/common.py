@@ -49,7 +49,8 @@ def close(state: State, cohort_mean: CohortMean, report: Report) -> None:
     number = state.round + 1
     # x += η_g · mean over the cohort of (y − x)
     if report.accepted:
-        state.model = optimizer.step(state.model, cohort_mean, state.layout, state.settings)
+        drift = report.means()["client-drift"]
+        state.model = optimizer.step(state.model, cohort_mean, drift, state.layout, state.settings)
     # A control that is never renewed would push x for ever, so silent sites leave c.
     for site in state.members.count_silence(number, report.missed):
         state.controls.suspend(site)

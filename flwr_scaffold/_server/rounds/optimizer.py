@@ -2,20 +2,24 @@
 
 plain       x += η_g·Δ
 momentum    v = βv + Δ;  x += η_g(Δ + βv).  Sites get x, and users x − η_g·βv.
+"auto"      the same at β = 0.9, with v scaled down so that ‖βv‖ ≤ (√(mean ‖y − x‖²) − ‖Δ‖) / 2
 Adam        m = 0.9m + 0.1Δ;  s = 0.99s + 0.01Δ²;  x += η_g·m/(√s + 1e-3)
 average     after step r = 1, 2, ...:  x̄ += 9/(r + 8) · (the users' model − x̄)
 """
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, widen
+from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, norm, widen
 from ..._core.errors import ScaffoldError
 from ..._core.layout import Layout
 from ..settings import Settings
 
 Moments = dict[str, Arrays]
+
+_MOST_MOMENTUM = 0.9  # under "auto"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Model:
     result: Arrays  # what users evaluate and get back; under the plain step, the same arrays
     moments: Moments = field(default_factory=dict)
     averaged: int = 0  # how many models `result` is the average of
+    momentum: float = 0.0  # the β that the last step used, for the metrics
 
     def stored_in(self, copies: Arrays) -> "Model":
         """The same model, with the arrays of its result replaced by equal ones."""
@@ -33,31 +38,43 @@ class Model:
         return replace(self, x=self.x | shared, result=copies)
 
 
-def step(model: Model, mean: CohortMean, layout: Layout, settings: Settings) -> Model:
-    """The model after one round. Buffers are only averaged: a long step could spoil a variance."""
+def step(model: Model, mean: CohortMean, drift: float, layout: Layout, settings: Settings) -> Model:
+    """The model after one round, in which the sites' mean ‖y − x‖² was `drift`.
+
+    Buffers are only averaged: a long step could spoil a variance.
+    """
     trained, rate = layout.select(model.x, "trained"), settings.step_size
     ahead: Arrays = {}
     moments: Moments = {}
+    beta = 0.0
     if settings.server_optimizer == "sgd" and not settings.server_momentum:
         moves = mean.take_update(trained, rate)
     elif settings.server_optimizer == "adam":
         moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate)
     else:
-        beta = settings.server_momentum
-        moves, ahead, moments = _nesterov(mean.take_update(trained, 1.0), model.moments, rate, beta)
+        update = mean.take_update(trained, 1.0)
+        if settings.server_momentum == "auto":
+            # Momentum is needed only as far as the sites' updates cancel each other.
+            beta, limit = _MOST_MOMENTUM, max(math.sqrt(drift) - norm(update.values()), 0.0) / 2
+        else:
+            beta, limit = settings.server_momentum, math.inf
+        velocity, kept = _velocity(update, model.moments.get("velocity", {}), beta, limit)
+        ahead = {name: rate * beta * each for name, each in velocity.items()}
+        moves = {name: np.asarray(rate * each + ahead[name]) for name, each in update.items()}
+        moments, beta = {"velocity": velocity}, kept * beta
 
     moved = {name: np.add(move, trained[name], out=move) for name, move in moves.items()}
     x = _with(model.x, moved | mean.buffers(), layout)
     result = _with(x, {name: moved[name] - each for name, each in ahead.items()}, layout)
     if not settings.average:
-        return Model(x, result, moments)
+        return Model(x, result, moments, momentum=beta)
     share = 9 / (model.averaged + 9)
     averages = {
         name: widen(old) + share * (widen(result[name]) - old)
         for name, old in model.result.items()
         if model.averaged and _can_be_averaged(old, result[name])
     }
-    return Model(x, _with(result, averages, layout), moments, model.averaged + 1)
+    return Model(x, _with(result, averages, layout), moments, model.averaged + 1, beta)
 
 
 def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
@@ -76,16 +93,16 @@ def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
     return replace(model, x=x, result=result)
 
 
-def _nesterov(
-    update: Arrays, moments: Moments, rate: float, beta: float
-) -> tuple[Arrays, Arrays, Moments]:
-    before = moments.get("velocity", {})
+def _velocity(update: Arrays, before: Arrays, beta: float, limit: float) -> tuple[Arrays, float]:
+    """v = βv + Δ, scaled down until ‖βv‖ is within the limit, and the factor that this took."""
     velocity = {
         name: np.asarray(beta * before.get(name, 0.0) + each) for name, each in update.items()
     }
-    ahead = {name: rate * beta * each for name, each in velocity.items()}
-    moves = {name: np.asarray(rate * each + ahead[name]) for name, each in update.items()}
-    return moves, ahead, {"velocity": velocity}
+    if limit == math.inf or (size := beta * norm(velocity.values())) <= limit:
+        return velocity, 1.0
+    for each in velocity.values():
+        each *= limit / size
+    return velocity, limit / size
 
 
 def _adam(update: Arrays, moments: Moments, rate: float) -> tuple[Arrays, Moments]:
