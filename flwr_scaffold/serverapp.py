@@ -1,6 +1,7 @@
 """SCAFFOLD as a strategy of Flower's Message API."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from ._core.messages import TrainReply
 from ._flower import wire
 from ._flower.compatibility import refuse_rewriters
 from ._flower.links import GridLink
+from ._flower.mailbox import Mailbox
 from ._flower.secagg import SecureGridLink
 from ._flower.strategy import (
     StrategyBase,
@@ -40,6 +42,7 @@ __all__ = ["Scaffold"]
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
+_TIMEOUT = 3600  # seconds. Flower's own loop does not tell a strategy its timeout.
 _TRAINING = "configure_train", "aggregate_train"
 
 
@@ -75,6 +78,9 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
     guard
         Scale the correction down where a site's gradient no longer bears its control out.
         "auto" does so for networks, which may otherwise collapse. False is the paper's algorithm.
+    quorum
+        The share of a round's sites that it waits for. The others go on working, and their replies
+        count in full in a later round. It needs this class's own ``start``.
     bits
         8 or 4: quantise the updates and the controls. The global model stays exact.
     secure_aggregation
@@ -99,7 +105,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         super().__init__(options)
         check_sampling(self, "train", "nodes")
         self._flowers_mean = not options.get("train_metrics_aggr_fn") and self.train_metrics_aggr_fn
-        self._timeout: float | None = 3600
+        self._mailbox: Mailbox | None = None  # while our own loop runs
         self._keys: list[str] = []  # the user's names for the arrays
         self._train_link: GridLink | None = None
         self._instructions: list[Message] = []  # when a caller sends them
@@ -131,8 +137,8 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
         self.summary()
-        self._timeout = timeout
         run = self._open_on(initial_arrays)
+        run.last = num_rounds
         if run.resumed > num_rounds:
             raise ScaffoldError(
                 f"state_dir {self._settings.state_dir} already holds {run.resumed} rounds. "
@@ -151,7 +157,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
             metrics = evaluate_fn(number, result.arrays) if evaluate_fn else None
             result.evaluate_metrics_serverapp |= keep(number, "central", metrics)
 
-        with run.locked():
+        with run.locked(), self._driving(Mailbox(grid, timeout)):
             evaluate_centrally(run.resumed)
             for number in range(run.resumed + 1, num_rounds + 1):
                 if run.stopped:
@@ -161,8 +167,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
                 result.arrays = result.arrays if arrays is None else arrays
                 result.train_metrics_clientapp |= {} if metrics is None else {number: metrics}
 
-                messages = self.configure_evaluate(number, result.arrays, evaluate_config, grid)
-                evaluated = self.aggregate_evaluate(number, list(self._link(grid).send(messages)))
+                evaluated = self._evaluate(number, result.arrays, evaluate_config, grid)
                 result.evaluate_metrics_clientapp |= keep(number, "federated", evaluated)
                 evaluate_centrally(number)
         return result
@@ -170,6 +175,11 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if self._settings.quorum < 1 and not self._mailbox:
+            raise ScaffoldError(
+                "quorum needs Scaffold's own start(), since any other loop waits for every site. "
+                "Call start() on the strategy itself, or drop quorum."
+            )
         if not self._opened or (server_round == 1 and self._opened.state.round):
             self._open_on(arrays)  # a loop other than ours is starting
         messages = self._begin(server_round, arrays, config, grid)
@@ -199,7 +209,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         nodes = self._run.evaluators(
-            self._link(grid),
+            self._link(grid, server_round),
             lambda sites: cohort_size(sites, self.fraction_evaluate, self.min_evaluate_nodes),
         )
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
@@ -251,11 +261,36 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """A subclass gets lists, as it does from FedAvg. Otherwise messages pass one by one."""
-        with self._run.unlocking_on_error():
+        run = self._run
+        with run.unlocking_on_error():
+            self._link(grid, number).drop_late_evaluations()
             begin = self.configure_train if self._overrides("configure_train") else self._begin
             messages = begin(number, arrays, config, grid)
-            replies = (self._train_link or self._link(grid)).send(messages)
-            return self.aggregate_train(number, replies)
+            link, round = self._train_link or self._link(grid, number), run.round
+            may_end = round.may_end if isinstance(round, PlainRound) else lambda: False
+            return self.aggregate_train(number, link.train(messages, may_end))
+
+    def _evaluate(
+        self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> MetricRecord | None:
+        """Federated evaluation, which ends at the same quorum as training."""
+        run, link, quorum = self._run, self._link(grid, number), self._settings.quorum
+        messages = self.configure_evaluate(number, arrays, config, grid)
+        replies = link.evaluate(messages, 1 if number == run.last else quorum)
+        metrics = self.aggregate_evaluate(number, replies)
+        if metrics is not None and quorum < 1:
+            nodes = {link.sender(reply) for reply in replies if not reply.has_error()}
+            metrics["scaffold/evaluated-share"] = run.share_of(nodes)
+        return metrics
+
+    @contextmanager
+    def _driving(self, mailbox: Mailbox) -> Iterator[None]:
+        """A block in which all rounds share one mailbox."""
+        self._mailbox = mailbox
+        try:
+            yield
+        finally:
+            self._mailbox = None
 
     def _begin(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -267,7 +302,7 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         check_sampling(self, "train", "nodes")
         run.sampling = sampling(self.fraction_train, self.min_train_nodes)
         config["server-round"] = number
-        link = self._train_link = self._link(grid, {self.configrecord_key: config})
+        link = self._train_link = self._link(grid, number, {self.configrecord_key: config})
         requests = run.begin(
             number,
             self._unpack(arrays),
@@ -283,14 +318,16 @@ class Scaffold(StrategyBase[ArrayRecord], FedAvg):
         self._keys = list(arrays)
         return self._open(wire.from_record(arrays), self.fraction_train, self.min_train_nodes)
 
-    def _link(self, grid: Grid, configs: dict[str, ConfigRecord] | None = None) -> GridLink:
+    def _link(
+        self, grid: Grid, number: int, configs: dict[str, ConfigRecord] | None = None
+    ) -> GridLink:
         kind = SecureGridLink if self._settings.secure_aggregation else GridLink
         return kind(
-            grid,
+            self._mailbox or Mailbox(grid, _TIMEOUT),
+            number,
             configs or {},
             model_key=self.arrayrecord_key,
             weight_key=self.weighted_by_key,
-            timeout=self._timeout,
         )
 
     def _unpack(self, record: ArrayRecord) -> list[NDArray]:

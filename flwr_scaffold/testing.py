@@ -1,22 +1,37 @@
 """A Flower federation in one process, for tests. Real work belongs on Flower's engines."""
 
 import copy
+import math
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from ._flower import compatibility, wire
+from ._flower.clock import Clock, SimulatedClock
 
 __all__ = ["InProcessGrid"]
 
 Site = int | str
 Config = Mapping[str, bool | float | int | str]
+Seconds = float | Sequence[float] | Mapping[Any, float] | Callable[[Any], float]
 
 _KEPT_STATE = 100e6  # bytes of Context.state that a SuperNode is known to keep
+
+
+@dataclass(frozen=True)
+class _Answer:
+    """A reply, with its node and the time from which it can be pulled."""
+
+    node: int
+    reply: Message
+    ready: float
 
 
 class InProcessGrid(Grid):
@@ -36,6 +51,10 @@ class InProcessGrid(Grid):
         How many there are, or their ids. A number is a ``partition-id``, and text a ``site-id``.
     run_config, node_config
         What every node finds in its context.
+    seconds
+        How long a site takes to train or to evaluate: a list in the order of ``sites``, a dict by
+        site (one that is left out takes 1), or a function of the site. Nothing really waits: the
+        grid then has a simulated ``clock``, by which timeouts and ``scaffold/seconds`` go too.
     """
 
     def __init__(
@@ -44,6 +63,7 @@ class InProcessGrid(Grid):
         sites: int | Iterable[Site],
         run_config: Config | None = None,
         node_config: Config | None = None,
+        seconds: Seconds | None = None,
     ) -> None:
         ids = list(range(sites) if isinstance(sites, int) else sites)
         self.app = app
@@ -52,7 +72,11 @@ class InProcessGrid(Grid):
         self._node_config = {"num-partitions": len(ids), **(node_config or {})}
         self._contexts: dict[int, Context] = {}  # by node, for those that are connected
         self._sites: dict[int, Site] = {}
-        self._replies: dict[str, tuple[int, Message]] = {}  # message id → its node and reply
+        self._answers: dict[str, _Answer] = {}  # by message id
+        self._seconds_of = None if seconds is None else _by_site(seconds, ids)
+        self.clock = Clock() if seconds is None else SimulatedClock(self._ready_times)
+        self._free_at: dict[int, float] = {}  # by node, as each takes one message at a time
+        self._phases: dict[tuple[str, str], float] = {}  # when `send_and_receive` began each
         self._to_lose: Counter[Site] = Counter()
         self._lock = threading.RLock()  # the NumPyClient API sends from several threads
         for site in ids:
@@ -108,31 +132,40 @@ class InProcessGrid(Grid):
         return reply
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        if not messages:
-            return []
-        for message in messages:
-            compatibility.assign_id(message)
-        # A deployment's grid reads its argument a second time, too.
-        if not (pushed := list(messages)):
-            raise ValueError("`messages_list` must not be empty. Push a list, not a generator.")
-        with self._lock:
-            for message in pushed:
-                if reply := self._answer(message):
-                    self._replies[message.metadata.message_id] = message.metadata.dst_node_id, reply
-        return [message.metadata.message_id for message in pushed]
+        return self._push(messages, self.clock.now())
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        replies = []
         with self._lock:
-            ready = [self._replies.pop(each) for each in message_ids if each in self._replies]
-        return [
-            reply if node in self._contexts else compatibility.lost(reply, "The node is offline.")
-            for node, reply in reversed(ready)
-        ]
+            for key in message_ids:
+                if not (answer := self._answers.get(key)):
+                    continue
+                if answer.node not in self._contexts:
+                    replies.append(compatibility.lost(answer.reply, "The node is offline."))
+                elif answer.ready <= self.clock.now():
+                    replies.append(answer.reply)
+                else:
+                    continue
+                del self._answers[key]
+        return replies[::-1]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        if not (isinstance(self.clock, SimulatedClock) and (messages := list(messages))):
+            return self.pull_messages(self.push_messages(messages))
+        with self._lock:
+            # The NumPyClient API sends a round's messages one by one, yet they start together.
+            about, start = messages[0].metadata, self.clock.now()
+            if about.group_id:
+                start = self._phases.setdefault((about.group_id, about.message_type), start)
+            ids = self._push(messages, start)
+            ends = [self._answers[key].ready if key in self._answers else math.inf for key in ids]
+            deadline = math.inf if timeout is None else start + timeout
+            self.clock.advance(min(max(ends), deadline))
+            return self.pull_messages(
+                k for k, end in zip(ids, ends, strict=True) if end <= deadline
+            )
 
     def get_node_ids(self) -> list[int]:
         return list(self._contexts)
@@ -154,6 +187,39 @@ class InProcessGrid(Grid):
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
+    def _push(self, messages: Iterable[Message], now: float) -> list[str]:
+        if not messages:
+            return []
+        for message in messages:
+            compatibility.assign_id(message)
+        # A deployment's grid reads its argument a second time, too.
+        if not (pushed := list(messages)):
+            raise ValueError("`messages_list` must not be empty. Push a list, not a generator.")
+        with self._lock:
+            for message in pushed:
+                node = message.metadata.dst_node_id
+                ready = max(now, self._free_at.get(node, now)) + self._duration(message)
+                self._free_at[node] = ready
+                if reply := self._answer(message):
+                    self._answers[message.metadata.message_id] = _Answer(node, reply, ready)
+        return [message.metadata.message_id for message in pushed]
+
+    def _duration(self, message: Message) -> float:
+        """Enrolment takes no time, nor does an exchange of keys."""
+        site = self._sites.get(message.metadata.dst_node_id)
+        if not self._seconds_of or site is None:
+            return 0.0
+        task = wire.task_in(message.content)
+        if task == "enrol" or (compatibility.is_stage(message.content) and not task):
+            return 0.0
+        seconds: object = self._seconds_of(site)
+        if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
+            raise ValueError(f"seconds must be 0 or more, and site {site!r} has {seconds!r}.")
+        return float(seconds)
+
+    def _ready_times(self) -> list[float]:
+        return [answer.ready for answer in self._answers.values()]
+
     def _answer(self, message: Message) -> Message | None:
         node = message.metadata.dst_node_id
         if node not in self._contexts:
@@ -164,6 +230,19 @@ class InProcessGrid(Grid):
             self._to_lose[site] -= 1
             return compatibility.lost(reply, "The reply message has expired.")
         return reply and compatibility.over_the_wire(reply)
+
+
+def _by_site(seconds: Seconds, sites: list[Site]) -> Callable[[Site], float]:
+    if callable(seconds):
+        return seconds
+    if isinstance(seconds, int | float):
+        return lambda _: seconds
+    if not isinstance(seconds, Mapping) and len(seconds) != len(sites):
+        raise ValueError(
+            f"seconds has {len(seconds)} values for {len(sites)} sites. Give one each."
+        )
+    by_site = seconds if isinstance(seconds, Mapping) else dict(zip(sites, seconds, strict=True))
+    return lambda site: by_site.get(site, 1.0)
 
 
 def _random_id() -> int:

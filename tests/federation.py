@@ -96,7 +96,7 @@ class Training:
     def __post_init__(self):
         options = dict(self.options)
         fraction, evaluate = options.pop("fraction", 1.0), options.pop("fraction_evaluate", 0.0)
-        kind = options.pop("kind", STRATEGIES[self.api])
+        kind, self.timeout = options.pop("kind", STRATEGIES[self.api]), options.pop("timeout", 0)
         if self.api == "message":
             minimums = dict.fromkeys(
                 ["min_train_nodes", "min_evaluate_nodes", "min_available_nodes"], 1
@@ -128,7 +128,9 @@ class Training:
                 return seen and MetricRecord({"loss": seen[0], **seen[1]})
 
             arrays = ArrayRecord({name: Array(array) for name, array in self.initial.items()})
-            self.result = self.strategy.start(federation, arrays, rounds, 0, evaluate_fn=evaluate)
+            self.result = self.strategy.start(
+                federation, arrays, rounds, self.timeout, evaluate_fn=evaluate
+            )
             self.metrics = self.result.train_metrics_clientapp
             self.evaluations = self.result.evaluate_metrics_clientapp
             return self

@@ -79,6 +79,11 @@ def records_of(fit: FitIns | FitRes) -> RecordDict:
     return fitres_to_recorddict(fit, keep_input=False)
 
 
+def grid_behind(proxies: Iterable[ClientProxy]) -> object:
+    """The grid through which the NumPyClient API's proxies send, if they have one."""
+    return getattr(next(iter(proxies), None), "grid", None)
+
+
 def refuse_rewriters(up_to: str = f"{__package__}.links") -> None:
     """Raise if the caller runs inside one of them: they leave no trace but on the call stack.
 

@@ -38,7 +38,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     """SCAFFOLD, for sites that run a ``NumPyClient`` under ``ScaffoldMod``, or ``ScaffoldClient``.
 
     It takes the arguments of ``flwr.server.strategy.FedAvg``, such as ``fraction_fit`` and
-    ``evaluate_fn``, and those of ``flwr_scaffold.serverapp.Scaffold`` but ``secure_aggregation``.
+    ``evaluate_fn``, and those of ``flwr_scaffold.serverapp.Scaffold`` but ``quorum`` and
+    ``secure_aggregation``.
 
     Parameters
     ----------
@@ -58,6 +59,11 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             raise ValueError(
                 "secure_aggregation needs Flower's Message API: use "
                 "flwr_scaffold.serverapp.Scaffold(secure_aggregation=True)."
+            )
+        if options.get("quorum", 1) != 1:
+            raise ValueError(
+                "quorum needs Flower's Message API, since the loop around ScaffoldStrategy waits "
+                "for every site: use flwr_scaffold.serverapp.Scaffold(quorum=...)."
             )
         super().__init__(options | {"initial_parameters": initial_parameters})
         check_sampling(self, "fit", "clients")

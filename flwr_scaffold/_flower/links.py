@@ -1,21 +1,20 @@
 """One round's traffic, over a ``Grid`` or over the client proxies of the NumPyClient API."""
 
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from flwr.app import ConfigRecord, Message, MessageType
 from flwr.common import Code, FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
-from flwr.serverapp import Grid
 
 from .._core.errors import ScaffoldError, shorten
 from .._server.rounds.link import Answers, Failure, R, Requests, Traffic
+from .._server.rounds.quorum import needed
 from . import wire
-from .compatibility import cause_of
-
-_BYTES_IN_ONE_PULL = 32e6
+from .clock import clock_of
+from .compatibility import cause_of, grid_behind
+from .mailbox import Mailbox
 
 
 def failure(error: str | None, *, message_api: bool = True) -> Failure:
@@ -29,21 +28,27 @@ class GridLink:
 
     def __init__(
         self,
-        grid: Grid,
+        mailbox: Mailbox,
+        number: int,
         configs: dict[str, ConfigRecord],
         *,
         model_key: str,
         weight_key: str,
-        timeout: float | None,
     ) -> None:
-        self.grid, self.weight_key, self.traffic = grid, weight_key, Traffic()
+        self.grid, self.weight_key, self.traffic = mailbox.grid, weight_key, Traffic()
+        self._mailbox, self._number = mailbox, number
         self._configs, self._model_key = configs, model_key
-        self._timeout = float("inf") if timeout is None else timeout
         self._order: dict[int, int] = {}
         self._recipients: dict[str, int] = {}  # by message id
 
     def nodes(self) -> Iterable[int]:
         return self.grid.get_node_ids()
+
+    def now(self) -> float:
+        return self._mailbox.clock.now()
+
+    def busy(self) -> dict[int, int]:
+        return {each.node: each.round for each in self._mailbox.pending.values()}
 
     def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
         return self.decode(self.send(self.encode(requests)), kind)
@@ -58,24 +63,30 @@ class GridLink:
             yield Message(content, node, MessageType.TRAIN, group_id=str(instruction.round))
 
     def send(self, messages: Iterable[Message]) -> Iterator[Message]:
-        """Push the messages, then take the replies as they come, a few at a time.
+        """Push the messages, and yield all their replies as they come."""
+        yield from self._mailbox.collect(self._push(messages), lambda: False)
 
-        The SuperLink drops a reply when its node goes offline, so none may wait for another.
-        """
-        at_once = int(_BYTES_IN_ONE_PULL // self._push(messages)) or 1
-        pending = dict(self._recipients)
-        start = time.monotonic()
-        while pending:
-            waited, ids = time.monotonic() - start, list(pending)
-            for index in range(0, len(ids), at_once):
-                replies = self._ordered(self.grid.pull_messages(ids[index : index + at_once]))
-                while replies:
-                    pending.pop(replies[0].metadata.reply_to_message_id, None)
-                    yield replies.pop(0)
-            if waited >= self._timeout:
-                return
-            if len(pending) == len(ids):
-                time.sleep(min(0.01 + waited / 20, 3))  # prompt at first, light on a long wait
+    def train(self, messages: Iterable[Message], enough: Callable[[], bool]) -> Iterator[Message]:
+        """Push a round's instructions. Yield replies, late ones too, until there are `enough`."""
+        too_late = self._evaluations()
+        self._push(messages)
+        for reply in self._mailbox.collect(list(self._mailbox.pending), enough):
+            if reply.metadata.reply_to_message_id not in too_late:
+                yield reply
+            del reply  # or it would stay in memory while the next one arrives
+
+    def evaluate(self, messages: Iterable[Message], quorum: float) -> list[Message]:
+        """Push the messages of idle nodes, and return the replies once a quorum of them is good."""
+        busy, good, replies = self.busy(), 0, []
+        ids = self._push(each for each in messages if each.metadata.dst_node_id not in busy)
+        for reply in self._mailbox.collect(ids, lambda: good >= needed(quorum, len(ids))):  # noqa: B023
+            replies.append(reply)
+            good += not reply.has_error()
+        return replies
+
+    def drop_late_evaluations(self) -> None:
+        """Free the nodes that have finished an evaluation which nobody waits for any more."""
+        list(self._mailbox.collect(list(self._evaluations()), lambda: True))
 
     def decode(self, replies: Iterable[Message], kind: type[R]) -> Answers[R]:
         if isinstance(replies, Sequence):  # they are all here, so none need wait on disk
@@ -92,14 +103,15 @@ class GridLink:
             if message_id := message.metadata.message_id:  # a test may call the app directly
                 self._recipients[message_id] = message.metadata.dst_node_id
 
-    def _push(self, messages: Iterable[Message]) -> int:
-        """Return the size of the largest."""
-        self._recipients, largest = {}, 1
-        for message in messages:
-            largest = max(largest, wire.size(message.content))
-            for message_id in filter(None, self.grid.push_messages([message])):
-                self._recipients[message_id] = message.metadata.dst_node_id
-        return largest
+    def _push(self, messages: Iterable[Message]) -> list[str]:
+        ids = self._mailbox.push(messages, self._number)
+        self._recipients = {key: each.node for key, each in self._mailbox.pending.items()}
+        return ids
+
+    def _evaluations(self) -> set[str]:
+        """The ids of the pending messages that are not for training."""
+        pending = self._mailbox.pending.items()
+        return {key for key, each in pending if not each.message_type.startswith(MessageType.TRAIN)}
 
     def _ordered(self, replies: Iterable[Message]) -> list[Message]:
         return sorted(replies, key=lambda reply: self._order.get(self.sender(reply), -1))
@@ -136,6 +148,12 @@ class ProxyLink:
         connected = {proxy.node_id: proxy for proxy in list(self._manager.all().values())}
         self.proxies |= connected
         return list(connected)
+
+    def now(self) -> float:
+        return clock_of(grid_behind(self.proxies.values())).now()
+
+    def busy(self) -> dict[int, int]:
+        return {}  # Flower's loop waits for every node
 
     def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
         with ThreadPoolExecutor() as pool:

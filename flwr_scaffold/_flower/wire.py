@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
@@ -81,6 +82,14 @@ def header(packet: Packet, model_key: str = "arrays") -> str:
     """The JSON text with all of a packet that is not an array."""
     names = {group: list(arrays) for group, arrays in packet.groups().items()}
     return json.dumps({"format": FORMAT, "names": names, "key": model_key, **packet.model_dump()})
+
+
+def task_in(content: RecordDict) -> str | None:
+    """What an instruction of either API asks for, if it is one of ours."""
+    for key, record in _records(content, ConfigRecord).items():
+        if isinstance(text := record.get("header" if key == HEADER else HEADER), str):
+            return found[1] if (found := re.search(r'"task": "(\w+)"', text)) else None
+    return None
 
 
 def is_ours(record_key: str) -> bool:

@@ -1,4 +1,4 @@
-"""Who is who, who is due and who is in step. Nothing else changes that."""
+"""Who is who, who is due, who is busy, who is dormant and who is in step."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -56,6 +56,8 @@ class Members:
         self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
+        self.busy: set[str] = set()  # still working, when the last round ended at its quorum
+        self.behind: set[str] = set()  # still working, when the last round began
         self.kept_waiting: set[str] = set()  # for others to join a secure run with
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
@@ -78,6 +80,10 @@ class Members:
     def awake(self) -> list[str]:
         """The members that are present and not dormant."""
         return [site for site in self.present() if not self.sites[site].dormant]
+
+    def idle(self) -> list[str]:
+        """The members to evaluate on. One that is behind would be late again, so it trains next."""
+        return sorted(set(self.awake()) - self.busy - self.behind)
 
     def due(self, server_round: int) -> list[str]:
         """The sites that may be asked to train. A dormant one waits for its next try."""
@@ -160,7 +166,8 @@ class Members:
         """End a round. Return the sites that go dormant."""
         awake, missed, gone, quiet = set(self.awake()), set(missed), [], []
         for site, member in sorted(self.sites.items()):
-            if member.last_heard == server_round or (site in awake and site not in missed):
+            is_in_touch = member.last_heard == server_round or site in self.busy
+            if is_in_touch or (site in awake and site not in missed):
                 continue
             member.silent += 1
             if not member.dormant and member.silent == _NOTICE:

@@ -1,9 +1,10 @@
 """A run on the server: lock, resume, retries and commit. Each strategy is an adapter over it."""
 
+import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
@@ -61,9 +62,11 @@ class Run:
                 self.state = self._folder.resume(self.state, sampling)
         self.resumed = self._last_reply = self.state.round
         self.round: Round | None = None  # from `begin` until `commit`
+        self.last: int | None = None  # the final round, which only our own loop is told
         self.stopped = False
         self._in_flight = InFlight()
         self._cohort_size: CohortSize = lambda sites: sites
+        self._began = 0.0  # when the round under way did
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
@@ -116,6 +119,7 @@ class Run:
         with self.unlocking_on_error():
             self._adopt(model)
             self._wait_for_nodes(link, available)
+            self._began = link.now()
             known = len(state.members.sites)
             enrol(state, link, report)
             if len(state.members.sites) > known:
@@ -124,7 +128,14 @@ class Run:
                 logger.warning("Only %d sites can train, not the %d asked for.", found, wanted)
             self._cohort_size = cohort_size
             if isinstance(state.controls, Ledger):
-                self.round = PlainRound(state, state.controls, self._in_flight, link, report)
+                self.round = PlainRound(
+                    state,
+                    state.controls,
+                    self._in_flight,
+                    link,
+                    report,
+                    is_last=number == self.last,
+                )
                 return self.round.instruct(self.round.sample(cohort_size))
             self.round = SecureRound(state, state.controls, cast(SecureLink, link), report)
             return []
@@ -140,7 +151,9 @@ class Run:
             self._insist(round)
         round.step()
         self._pass_on_notices(report)
-        found = readings(self.state, report, round.link.traffic)
+        found = readings(self.state, report, round.link.traffic, round.link.now() - self._began)
+        if report.late_newcomer:
+            self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
         if report.accepted and self.state.settings.controls:
             self._announce_guard(round)
@@ -162,8 +175,7 @@ class Run:
         if report.accepted:
             self._adopt(model)
         self.round = None
-        sites = {"accepted": report.accepted, "repaired": report.repaired, "missed": report.missed}
-        self.record(round.number, "train", metrics, **sites)
+        self.record(round.number, "train", metrics, **report.outcomes())
         if report.accepted:
             self._last_reply, self._causes = round.number, Counter()
         if report.accepted or self._leaving:
@@ -186,8 +198,14 @@ class Run:
         """The nodes to evaluate on."""
         state, members = self.state, self.state.members
         members.refresh(link.nodes())
-        sites = sample(members.awake(), size, f"{state.seed}/{state.round}/evaluate")
+        sites = sample(members.idle(), size, f"{state.seed}/{state.round}/evaluate")
         return [members.sites[site].node for site in sites]
+
+    def share_of(self, nodes: Collection[int]) -> float:
+        """The part of all the members' weight that these nodes speak for."""
+        members = self.state.members.sites
+        shares = self.state.shares().items()
+        return math.fsum(share for site, share in shares if members[site].node in nodes)
 
     def record(self, number: int, kind: str, metrics: Mapping[str, Any], **extra: Any) -> None:
         """Add a line to the history, if the run has a folder."""

@@ -30,6 +30,7 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     weighting: Literal["examples", "uniform"] = "examples"
     init: Init = "gradient"
     guard: StrictBool | Literal["auto"] = "auto"
+    quorum: Annotated[float, Field(gt=0, le=1)] = 1.0
     bits: Bits = None
     secure_aggregation: StrictBool = False
     seed: NonNegativeInt | None = None
@@ -55,6 +56,11 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
             raise ValueError('server_optimizer="adam" has its own momentum: drop server_momentum')
         if self.bits and self.secure_aggregation:
             raise ValueError("masked values cannot be compressed: drop bits or secure_aggregation")
+        if self.quorum < 1 and self.secure_aggregation:
+            raise ValueError(
+                "a masked reply has a meaning only in its own round's sum, so it cannot be "
+                "counted late: drop quorum or secure_aggregation"
+            )
         return self
 
 

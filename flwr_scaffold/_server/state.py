@@ -1,6 +1,7 @@
 """What the server carries from round to round."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -25,6 +26,14 @@ class State:
     model: Model
     members: Members
     controls: Ledger | Totals  # each site's control or, under secure aggregation, only their sum
+
+    def shares(self) -> dict[str, float]:
+        """Each member's w_i / Σ w. One whose weight is not known counts as average."""
+        entries = self.controls.entries if isinstance(self.controls, Ledger) else {}
+        known = {site: entries[site].weight for site in self.members.sites if site in entries}
+        average = fmean(known.values()) if known else 1.0
+        total = average * len(self.members.sites)
+        return {site: known.get(site, average) / total for site in self.members.sites}
 
     def global_control(self, *, exact: bool) -> Arrays:
         """c, in float64 if `exact`, and otherwise in the precision that the sites use."""

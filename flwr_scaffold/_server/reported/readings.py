@@ -8,9 +8,9 @@ from ..state import State
 from .report import Report
 
 
-def readings(state: State, report: Report, traffic: Traffic) -> dict[str, float]:
+def readings(state: State, report: Report, traffic: Traffic, seconds: float) -> dict[str, float]:
     """The metrics of the round that has just closed, without their prefix."""
-    controls, members = state.controls, state.members.sites.values()
+    controls, members = state.controls, state.members
     found = report.means()
     if state.settings.controls:
         weight = controls.weight or 1.0
@@ -19,10 +19,13 @@ def readings(state: State, report: Report, traffic: Traffic) -> dict[str, float]
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
     if state.settings.server_momentum and report.accepted:
         found["momentum"] = state.model.momentum
+    heard = [each.last_heard for site, each in members.sites.items() if site not in members.busy]
     return found | {
-        "longest-silence": max((state.round - each.last_heard for each in members), default=0),
+        "longest-silence": state.round - min(heard, default=state.round),
         **report.counts(),
-        "dormant": sum(member.dormant for member in members),
+        "busy": len(members.busy),
+        "dormant": sum(member.dormant for member in members.sites.values()),
+        "seconds": seconds,
         "bytes-sent": traffic.sent,
         "bytes-received": traffic.received,
     }

@@ -10,6 +10,7 @@ from ..._core.errors import NotFiniteError, logger, printable, shorten
 from ..._core.messages import TrainReply
 from ..rounds.link import Answers, Failure, R
 
+OUTCOMES = "accepted", "late", "repaired", "missed"
 _REPAIRS = {
     "ledger": "Site %r was out of step, and took its control from the ledger.",
     "lost": "Site %r had lost its control. It trained uncorrected, and has a new one.",
@@ -22,9 +23,11 @@ class Report:
 
     accepted: list[str] = field(default_factory=list)
     repaired: list[str] = field(default_factory=list)
+    late: list[str] = field(default_factory=list)  # accepted, and asked in an earlier round
     missed: list[str] = field(default_factory=list)
     rejected: int = 0
     not_enrolled: int = 0  # nodes that were asked to enrol in vain
+    late_newcomer: bool = False  # some site's first reply came late, as if it had just joined
     overflowed: bool = False  # some reply held NaN
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
@@ -35,9 +38,12 @@ class Report:
         default_factory=lambda: defaultdict(list)
     )
 
-    def accept(self, reply: TrainReply, weight: float, drift: float) -> None:
+    def accept(self, reply: TrainReply, weight: float, drift: float, *, late: bool) -> None:
         """Count a reply that was folded, whose ‖y − x‖² is `drift`."""
         self.accepted.append(reply.site)
+        if late:
+            self.late.append(reply.site)
+            self.late_newcomer |= reply.source == "new"
         self.measure("client-drift", weight, drift)
         self.measure("control-lag", weight, reply.lag)
         self.measure("correction-kept", weight, reply.gate)
@@ -66,14 +72,13 @@ class Report:
             for name, pairs in self._readings.items()
         }
 
+    def outcomes(self) -> dict[str, list[str]]:
+        """The sites, by what became of their instructions."""
+        return {name: getattr(self, name) for name in OUTCOMES}
+
     def counts(self) -> dict[str, int]:
-        return {
-            "accepted": len(self.accepted),
-            "rejected": self.rejected,
-            "repaired": len(self.repaired),
-            "missed": len(self.missed),
-            "not-enrolled": self.not_enrolled,
-        }
+        counts = {name: len(sites) for name, sites in self.outcomes().items()}
+        return counts | {"rejected": self.rejected, "not-enrolled": self.not_enrolled}
 
     def replies(self, answers: Answers[R], sites: Mapping[int, str]) -> Iterator[tuple[int, R]]:
         """The readable answers. The others are logged and counted."""

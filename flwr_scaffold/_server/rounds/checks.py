@@ -43,12 +43,13 @@ class Update:
     entry: Entry  # its new line in the ledger, with its weight
     control: Arrays  # the new c_i
     old_control: Arrays  # the one that it replaces
+    start: Arrays  # the x that the site was sent
     moves: dict[str, Iterable[NDArray]]  # y − x, in blocks that are made as they are read
 
 
 def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger) -> Update:
     """Decode a reply against what its site was sent, or raise `RejectedError`."""
-    weight, x = weight_of(reply, state.settings.weighting), sent.model
+    weight, (x, c) = weight_of(reply, state.settings.weighting), sent.arrays()
     trained = _check_names(reply, x, state.layout, sent.bits, state.settings.controls)
     delta = codec.decode(reply.delta, sent.bits, x)
     moves = codec.decode(reply.moves, sent.bits, x)
@@ -58,7 +59,7 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
     before = ledger.view(old.version) if old else {}
     if old and not (holds and before.keys() == delta.keys()):
         before = ledger.read(old.version)
-    start = starting_control(before if holds else {}, sent.global_control, trained if delta else {})
+    start = starting_control(before if holds else {}, c, trained if delta else {})
     with np.errstate(over="ignore", invalid="ignore"):
         control = next_control(start, delta)
     control |= (rests := resting(before if holds else {}, delta, ledger.too_old(reply.site)))
@@ -77,10 +78,11 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
         ),
         control=control,
         old_control=before,
+        start=x,
         moves={
             name: blocks(moves[name])
             if name in moves
-            else _derived_move(name, reply, delta, control, sent.global_control)
+            else _derived_move(name, reply, delta, control, c)
             for name in trained
         },
     )

@@ -41,6 +41,12 @@ class Link(Protocol):
     def nodes(self) -> Iterable[int]:
         """The connected nodes."""
 
+    def now(self) -> float:
+        """The time, in seconds."""
+
+    def busy(self) -> dict[int, int]:
+        """The nodes whose answer may still come, each with the round in which it was asked."""
+
     def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
         """Send all the instructions, then yield the answers as they come."""
 

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from ..._core.algorithm import Arrays, CohortMean, cast_like
+from ..._core.algorithm import Arrays, CohortMean, cast_like, widen
 from ..._core.errors import RejectedError, logger
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainInstruction, TrainReply
@@ -17,70 +17,114 @@ from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Ledger
-from . import common
+from . import common, quorum
 from .checks import Update, check_reply, check_shapes
 from .in_flight import Broadcast, InFlight, Sent
 from .link import Answers, Failure, Link, Requests, in_order
 
 
 class PlainRound:
-    """Sample, instruct, check and fold each reply, step."""
+    """Sample, instruct, check and fold each reply, step.
+
+    Under a quorum it may end while sites are still working. A later round counts them in full.
+    """
 
     def __init__(
-        self, state: State, ledger: Ledger, in_flight: InFlight, link: Link, report: Report
+        self,
+        state: State,
+        ledger: Ledger,
+        in_flight: InFlight,
+        link: Link,
+        report: Report,
+        *,
+        is_last: bool,
     ) -> None:
         self.number, self.link, self.report = state.round + 1, link, report
         self.instruction = common.shared_instruction(state)
         self._state, self._ledger, self._in_flight = state, ledger, in_flight
         self._cohort_mean, self._tie_votes = CohortMean(state.model.x), TieVotes()
+        self._is_last = is_last
+        self._cohort: set[str] = set()
+        self._usable: set[str] = set()  # the sites whose replies have passed their checks
 
     def sample(self, size: common.CohortSize) -> list[str]:
-        """S of the N sites."""
-        return common.sample_cohort(self._state, self._state.members.due(self.number), size)
+        """S of the N sites. Those that are still training keep their places."""
+        members, busy = self._state.members, self._busy()
+        training = {sent.site for sent in self._in_flight} & busy.keys()
+        members.behind = set() if self._is_last else set(busy)
+        due = members.due(self.number)
+        places = max(size(len({*due, *training})), 1) - len(training)
+        idle = [site for site in due if site not in busy] if places > 0 else []
+        return common.sample_cohort(self._state, idle, lambda _: places)
 
-    def instruct(self, cohort: list[str]) -> Requests:
+    def instruct(self, sites: list[str]) -> Requests:
         """Each site gets x and c, and the version of the c_i that the server has counted."""
         members, broadcast = self._state.members, Broadcast(self.instruction)
-        sent = [self._in_flight.add(site, members.sites[site].node, broadcast) for site in cohort]
+        sent = [self._in_flight.add(site, members.sites[site].node, broadcast) for site in sites]
+        self._cohort = {each.site for each in self._in_flight} & members.sites.keys()
         return self._instructions(sent)
+
+    def may_end(self) -> bool:
+        """Whether a quorum has answered, or all that will, and no busy site is too late.
+
+        The last round waits for everyone, so that the final model leaves no site out.
+        """
+        if (share := self._state.settings.quorum) == 1:
+            return False
+        busy = self._busy()
+        if self._is_last:
+            return not busy
+        has_quorum = len(self._usable) >= quorum.needed(share, len(self._cohort))
+        if not has_quorum and self._cohort & busy.keys():
+            return False
+        return not quorum.is_too_late(busy, self._state.shares(), self.number + 1)
 
     def gather(self, answers: Answers[TrainReply]) -> None:
         """Check and fold each reply. A site without a good one counts as not selected."""
-        asked = {sent.node: sent.site for sent in self._in_flight}
-        for node, reply in self.report.replies(in_order(answers, asked), asked):
-            try:
-                sent = self._instruction_for(node, reply)
-                update = check_reply(reply, sent.broadcast, self._state, self._ledger)
-                check_shapes(reply.buffers, self._cohort_mean)
-            except RejectedError as reason:
-                self.report.reject(f"site {asked.get(node, reply.site)!r}", reason)
-            else:
-                self._in_flight.remove(sent)
-                self._fold(update)
-                del update
+        members, asked = self._state.members, {sent.node: sent.site for sent in self._in_flight}
+        if self._state.settings.quorum == 1:  # otherwise timing decides the result anyway
+            answers = in_order(answers, asked)
+        for node, reply in self.report.replies(answers, asked):
+            if node not in asked or asked[node] in members.sites:  # or it has been retired since
+                self._take(node, reply, asked.get(node, reply.site))
             del reply  # or it would stay in memory while the next one arrives
+        members.busy, pending = set(self._busy()), self.link.busy()
         for sent in self._in_flight:
-            logger.warning("No usable reply from site %r: it counts as not selected.", sent.site)
-            self._in_flight.remove(sent)
-            self._state.members.missed(sent.site)
-            self.report.missed.append(sent.site)
+            if sent.node not in pending:
+                self._give_up(sent)
+        self._in_flight.carry_over()
         self._ledger.resum_if_imprecise()
 
-    def _fold(self, update: Update) -> None:
+    def _take(self, node: int, reply: TrainReply, site: str) -> None:
+        try:
+            sent = self._instruction_for(node, reply)
+            update = check_reply(reply, sent.broadcast, self._state, self._ledger)
+            check_shapes(reply.buffers, self._cohort_mean)
+        except RejectedError as reason:
+            self.report.reject(f"site {site!r}", reason)
+        else:
+            self._in_flight.remove(sent)
+            self._fold(update, sent)
+
+    def _fold(self, update: Update, sent: Sent) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
-        reply, state = update.reply, self._state
+        reply, state, is_late = update.reply, self._state, sent.broadcast.round < self.number
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites.
         self._ledger.put(reply.version, update.control)
         self._ledger.enter(reply.site, update.entry, update.control, update.old_control)
-        # y − x joins the mean over the cohort.
-        drift = self._cohort_mean.add(update.entry.weight, update.moves, reply.buffers, reply.ties)
+        # y − x joins the mean over the cohort, for the x that the site was sent.
+        buffers = self._rebased(update) if is_late else reply.buffers
+        drift = self._cohort_mean.add(update.entry.weight, update.moves, buffers, reply.ties)
         state.layout.learn(update.moves.keys())
         self._ledger.last_trained |= dict.fromkeys(reply.delta, self.number)
         self._tie_votes.add([*update.moves, *reply.buffers], reply.ties)
 
-        self.report.accept(reply, update.entry.weight, drift)
+        self._usable.add(reply.site)
+        self.report.accept(reply, update.entry.weight, drift, late=is_late)
         # A site that was out of step is sent its control until it shows that it can keep one.
-        state.members.heard(reply.site, self.number, in_step=reply.kept and not reply.repaired)
+        same_node = state.members.connections[reply.site].node == sent.node
+        in_step = reply.kept and not reply.repaired and same_node
+        state.members.heard(reply.site, self.number, in_step=in_step)
 
     def step(self) -> None:
         """Move x by the cohort's mean."""
@@ -95,12 +139,35 @@ class PlainRound:
             update = check_reply(reply, sent.broadcast, self._state, self._ledger)
         except RejectedError:
             return None
-        x = sent.broadcast.model
+        self._usable.add(sent.site)
+        x = update.start
         y = x | reply.buffers
         for name, pieces in update.moves.items():
             move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
             y[name] = cast_like(np.asarray(x[name] + move), x[name])
         return {name: y[reply.ties.get(name, name)] for name in y}
+
+    def _busy(self) -> dict[str, int]:
+        """The members that are still training or evaluating, each with the round that asked it."""
+        members = self._state.members.sites
+        if not (nodes := self.link.busy()) or self._state.settings.quorum == 1:
+            return {}
+        sites = {member.node: site for site, member in members.items()}
+        sites |= {sent.node: sent.site for sent in self._in_flight if sent.site in members}
+        return {sites[node]: asked for node, asked in nodes.items() if node in sites}
+
+    def _give_up(self, sent: Sent) -> None:
+        self._in_flight.remove(sent)
+        if sent.site in self._state.members.sites:
+            logger.warning("No usable reply from site %r: it counts as not selected.", sent.site)
+            self._state.members.missed(sent.site)
+            self.report.missed.append(sent.site)
+
+    def _rebased(self, update: Update) -> Arrays:
+        """A late reply's buffers. One that others train moves by y − x, like a parameter."""
+        buffers, x = update.reply.buffers, self._state.model.x
+        trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
+        return buffers | {k: widen(buffers[k]) - update.start[k] + x[k] for k in trained}
 
     def _instructions(self, cohort: list[Sent]) -> Iterator[tuple[int, TrainInstruction]]:
         """Made one at a time, since each may carry a control."""

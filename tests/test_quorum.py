@@ -1,0 +1,301 @@
+"""A round that does not wait for its slowest site, on a simulated clock."""
+
+import json
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp.strategy import FedAvg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from flwr_scaffold import ScaffoldError, ScaffoldStrategy, read_site_state
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
+from flwr_scaffold.serverapp import Scaffold
+
+from .fedavg import fedavg_app
+from .federation import Federation, after, header, site_of, train, warnings_in
+from .problems import Network, Quadratic, Regression, flat
+
+Q = Quadratic()
+
+
+def timed(seconds, problem=Q, api="message", fit=None):
+    """Sites under the mod, whose evaluation reports their own number."""
+    app = fedavg_app(fit or problem.fit_by_hand, api, [ScaffoldMod()])
+    if api == "message":
+
+        @app.evaluate()
+        def evaluate(message, context):
+            site = site_of(context)
+            metrics = MetricRecord({"site": site, "num-examples": problem.examples[site]})
+            return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return Federation(app, problem.sites, seconds=seconds)
+
+
+def run(federation, rounds, after_round=None, problem=Q, **options):
+    options = {"quorum": 0.75, "timeout": 1000, "seed": 0} | options
+    return train("message", federation, problem.initial(), rounds, after_round, **options)
+
+
+def series(done, name):
+    return [each[f"scaffold/{name}"] for each in done.metrics.values()]
+
+
+@pytest.mark.parametrize("slow", range(4))
+def test_problem_q_ends_at_its_optimum_whichever_site_is_slow(slow, caplog):
+    done = run(timed({slow: 10}), 200)
+    assert done.final["x"] == pytest.approx(47 / 15, abs=1e-9)
+    assert done.total("late") and done.total("seconds") < 200 * 10 / 3
+    assert done.strategy.check_control() < 1e-12 and not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("fraction_evaluate", [0.0, 1.0])
+def test_a_heavy_slow_site_is_at_most_one_round_late(fraction_evaluate):
+    problem = Quadratic(examples=[1, 1, 1, 7])
+    federation = timed({3: 10}, problem)
+    done = run(federation, 150, problem=problem, fraction_evaluate=fraction_evaluate)
+    assert done.final["x"] == pytest.approx(problem.optimum(), abs=1e-9)
+    assert max(np.diff(federation.asked(3, "train")[1:])) == 2  # once its weight is known
+
+
+def test_a_late_reply_counts_in_full_from_the_model_that_its_site_was_sent():
+    problem = Quadratic(sites=2, centres=(4, -2), curvatures=(1, 3))
+    done = run(timed([1, 2], problem), 3, problem=problem, quorum=0.5, controls=False)
+
+    def move(site, x):
+        return (1 - (1 - 0.02 * problem.curvatures[site]) ** 10) * (problem.centres[site] - x)
+
+    first = move(0, 0)
+    second = first + (move(0, first) + move(1, 0)) / 2
+    third = second + (move(0, second) + move(1, second)) / 2  # the last round waits
+    assert [done.models[k]["x"][0] for k in (1, 2, 3)] == pytest.approx([first, second, third])
+    assert (series(done, "late"), series(done, "busy")) == ([0, 1, 0], [1, 0, 0])
+    assert series(done, "seconds") == [1, 1, 2]
+
+
+def test_an_array_that_a_late_site_changes_by_hand_moves_by_its_own_change():
+    def fit(site, number, arrays):
+        x, y = arrays
+        gradients = correct_gradients({"x": -np.ones(1)} | ({} if site else {"y": -np.ones(1)}))
+        return {"x": x - gradients["x"], "y": y - gradients.get("y", -10)}, 1
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2, seconds=[1, 2])
+    start, options = {"x": np.zeros(1), "y": np.zeros(1)}, {"quorum": 0.5, "timeout": 9}
+    done = train("message", federation, start, 3, controls=False, **options)
+    assert done.models[2]["y"] == 1 + (1 + 10) / 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bits": 4},
+        {"server_momentum": "auto", "average": True},
+        {"fraction": 0.75, "quorum": 0.6},
+    ],
+    ids=str,
+)
+def test_it_keeps_the_optimum_with_other_options(options):
+    done = run(timed({1: 5}), 200, **options)
+    assert done.total("late") and not done.total("rejected")
+    assert done.final["x"] == pytest.approx(47 / 15, abs=1e-6)
+
+
+def test_a_move_that_follows_from_the_controls_takes_the_c_that_its_site_was_sent():
+    """Under torch's plain SGD no y − x travels. By hand it does."""
+    derived, sent = (run(timed({0: 4}, fit=fit), 12) for fit in (Q.fit, Q.fit_by_hand))
+    assert derived.total("late") and derived.final["x"] == pytest.approx(sent.final["x"], abs=1e-12)
+    assert "scaffold/control-lag" in derived.metrics[12]
+
+
+@pytest.mark.parametrize("form", ["modded", "federation"])
+def test_a_network_with_buffers_takes_late_replies(form):
+    problem = Network(steps=2, sites=4)
+    federation = Federation(getattr(problem, form)("message").app, 4, seconds={2: 3})
+    done = run(federation, 7, problem=problem, bits=8)
+    assert done.total("late") == 2 and done.total("missed") == 0
+    assert done.strategy.check_control() < 1e-12
+
+
+def test_the_default_waits_and_does_not_depend_on_the_speeds(api):
+    problem = Regression(sites=4, steps=2)
+    app = problem.modded(api).app
+    slow, instant = (
+        train(api, Federation(app, 4, seconds=seconds), problem.initial(), 3, timeout=99)
+        for seconds in ([7, 1, 3, 2], None)
+    )
+    np.testing.assert_array_equal(flat(slow.final), flat(instant.final))
+    assert series(slow, "seconds") == [7, 7, 7] and not slow.total("busy")
+
+
+def test_a_busy_site_gets_no_other_message_and_is_not_silent(caplog):
+    problem = Quadratic(examples=[99, 99, 99, 1])
+    federation = timed({3: 60}, problem)
+    done = run(federation, 20, problem=problem, fraction_evaluate=1.0, retire_after=2)
+    # Until its weight is known it counts as average, and may be four rounds late.
+    assert federation.asked(3, "train") == [1, 6]
+    assert [kind for site, kind, _ in federation.sent if site == 3][3:] == ["evaluate"]
+    assert max(series(done, "longest-silence")) == 0 and not warnings_in(caplog)
+
+
+def test_evaluation_says_what_it_covered_and_the_last_leaves_no_site_out():
+    problem = Quadratic(examples=[1, 2, 3, 2])
+    done = run(timed([1, 1, 1, 2], problem), 6, problem=problem, fraction_evaluate=1.0)
+    shares = [each["scaffold/evaluated-share"] for each in done.evaluations.values()]
+    assert shares[-2:] == [6 / 8, 1] and done.evaluations[6]["site"] == (2 + 6 + 6) / 8
+    assert done.metrics[6]["scaffold/busy"] == 0
+
+
+def test_a_site_that_is_late_with_an_evaluation_is_busy_and_then_trains():
+    federation = timed(lambda site: 3 if slowed and site == 3 else 1)
+    slowed = []
+
+    class Slowing(Scaffold):
+        def configure_evaluate(self, *given):
+            slowed.append(True)
+            return super().configure_evaluate(*given)
+
+    done = run(federation, 5, kind=Slowing, fraction_evaluate=1.0)
+    kinds = [kind for site, kind, _ in federation.sent if site == 3]
+    assert kinds[1:4] == ["train", "evaluate", "train"] and federation.asked(3, "train")[1] == 3
+    assert series(done, "busy")[1] == 1 and not done.total("rejected")
+
+
+def test_a_timeout_runs_from_the_sites_own_instruction():
+    done = run(timed({3: 50}), 4, timeout=2.5)
+    assert series(done, "missed") == [0, 0, 1, 1] and series(done, "busy") == [1, 1, 0, 0]
+
+
+def test_a_reply_that_is_refused_does_not_count_towards_the_quorum():
+    def fit(site, number, arrays):
+        model, examples = Q.fit_by_hand(site, number, arrays)
+        return model, examples if site else 0
+
+    done = run(timed({3: 10}, fit=fit), 2)
+    assert series(done, "accepted") == [3, 3] and series(done, "seconds") == [10, 10]
+
+
+def test_a_subclass_is_shown_late_models_too():
+    seen = []
+
+    class Watching(Scaffold):
+        def aggregate_train(self, server_round, replies):
+            seen.append(len([each.content["arrays"] for each in replies]))
+            return super().aggregate_train(server_round, replies)
+
+    watched, plain = (run(timed({0: 3}), 5, kind=kind) for kind in (Watching, Scaffold))
+    assert watched.final["x"] == plain.final["x"] and seen == [3, 3, 4, 3, 4]
+
+
+def test_sites_may_join_leave_and_be_retired_while_others_are_busy(caplog):
+    federation = timed({0: 6, 1: 6})
+    federation.disconnect(3)
+    events = {1: lambda _: federation.connect(3), 2: lambda done: done.strategy.retire(0)}
+    done = run(federation, 200, after(events), quorum=0.3)
+    assert done.final["x"] == pytest.approx(Q.optimum([1, 2, 3]), abs=1e-9)
+    assert not warnings_in(caplog)
+
+
+def test_a_site_that_goes_offline_while_busy_goes_dormant():
+    federation = timed({0: 10})
+    done = run(federation, 90, after({7: lambda _: federation.disconnect(0)}))
+    assert done.strategy.members["0"].dormant and done.total("missed") == 1
+    assert done.final["x"] == pytest.approx(Q.optimum([1, 2, 3]), abs=1e-9)
+
+
+def test_a_kill_loses_only_the_replies_in_flight(tmp_path):
+    federation = timed({0: 10})
+    with pytest.raises(ZeroDivisionError):
+        run(federation, 150, after({7: lambda _: 1 / 0}), state_dir=tmp_path)
+    done = run(federation, 150, state_dir=tmp_path)
+    lines = map(json.loads, (tmp_path / "history.jsonl").read_text().splitlines())
+    assert [site for line in lines for site in line["repaired"]] == ["0"]
+    assert done.final["x"] == pytest.approx(47 / 15, abs=1e-9)
+
+
+def test_what_late_replies_need_is_not_kept_in_memory():
+    def held(sent):
+        return [each for arrays in sent.broadcast.arrays() for each in arrays.values()]
+
+    found = []
+
+    def look(done, number):
+        found.extend(each for sent in done.strategy._run._in_flight for each in held(sent))
+
+    run(timed({0: 3}), 6, look)
+    assert found and {type(each.base).__name__ for each in found} == {"mmap"}
+
+
+FAULTS = st.tuples(st.sampled_from(["lose_reply", "restart", "wipe"]), st.integers(0, 3))
+
+
+@settings(max_examples=40)
+@given(
+    seconds=st.lists(st.floats(0.5, 12), min_size=4, max_size=4),
+    examples=st.lists(st.integers(1, 9), min_size=4, max_size=4),
+    faults=st.dictionaries(st.integers(1, 9), FAULTS),
+    quorum=st.floats(0.2, 0.9),
+    options=st.fixed_dictionaries(
+        {"bits": st.sampled_from([None, 8]), "fraction_evaluate": st.sampled_from([0.0, 1.0])}
+    ),
+)
+def test_l5_holds_whatever_the_speeds_and_faults(seconds, examples, faults, quorum, options):
+    problem = Quadratic(examples=examples)
+    federation = timed(seconds, problem)
+
+    def strike(done, number):
+        if number:
+            done.strategy.check_control()
+        fault, site = faults.get(number, (None, None))
+        if fault == "wipe":
+            federation.restart(site, same_node_id=True)
+        elif fault:
+            getattr(federation, fault)(site)
+
+    counted = {}  # each site's control, as the site itself held it when it made each reply
+
+    def respond(site, message, context):
+        reply = federation.handle(message, context)
+        if header(message).get("task") == "train":
+            counted[header(reply)["version"]] = read_site_state(context).control["x"]
+        return reply
+
+    federation.respond = respond
+    done = run(federation, 12, strike, problem, quorum=quorum, **options)
+    entries = done.strategy._run.state.controls.entries
+    heard = [int(site) for site, entry in entries.items() if entry.counted]
+    controls = [counted[entries[str(site)].version] for site in heard]
+    mean = np.average(controls, 0, np.take(examples, heard))
+    assert done.strategy.control["x"] == pytest.approx(mean, abs=1e-12)
+    assert not done.total("rejected")
+
+
+def test_it_is_refused_where_late_replies_cannot_count():
+    with pytest.raises(ValueError, match="drop quorum or secure_aggregation"):
+        Scaffold(quorum=0.8, secure_aggregation=True)
+    with pytest.raises(ValueError, match="quorum needs Flower's Message API"):
+        ScaffoldStrategy(initial_parameters=None, quorum=0.8)
+    federation, arrays = timed(1), ArrayRecord({"x": Array(np.zeros(1))})
+    with pytest.raises(ScaffoldError, match="own start"):
+        FedAvg.start(Scaffold(quorum=0.8), federation, arrays)
+    assert not federation.sent
+
+
+@pytest.mark.parametrize("quorum", [0, 1.5, float("nan")])
+def test_a_quorum_is_a_share(quorum):
+    with pytest.raises(ValueError, match="quorum"):
+        Scaffold(quorum=quorum)
+
+
+def test_flowers_fedavg_waits_on_the_simulated_clock_too():
+    federation = Federation(fedavg_app(Q.fit), 4, seconds=lambda site: 1 + site)
+    arrays = ArrayRecord({"x": Array(np.zeros(1))})
+    FedAvg(fraction_evaluate=0.0).start(federation, arrays, 3)
+    assert federation.clock.now() == 3 * 4
+
+
+@pytest.mark.parametrize(("seconds", "words"), [([1, 2], "2 values for 4"), ({2: -1}, "site 2")])
+def test_wrong_seconds_are_named(seconds, words):
+    with pytest.raises(ValueError, match=words):
+        run(timed(seconds), 1)
