@@ -81,6 +81,7 @@ class Task:
         rounds: int,
         after_round: Callable[[int, ArrayRecord], bool | None] = lambda *_: None,
         grid: InProcessGrid | None = None,
+        timeout: float = 3600,
         **options: Any,
     ) -> Result:
         """Train under the mod, unless `options` names an `init`. `after_round` may end the run."""
@@ -95,7 +96,7 @@ class Task:
                 strategy.stop()
 
         initial = ArrayRecord(self.model.state_dict())
-        return strategy.start(grid, initial, rounds, evaluate_fn=evaluate)
+        return strategy.start(grid, initial, rounds, timeout, evaluate_fn=evaluate)
 
 
 def traffic(result: Result) -> list[float]:
