@@ -439,7 +439,7 @@ def corrected_twice(model, site, context):
         ),
         (corrected_twice, "Remove correct_gradients"),
         (lambda *_: correct_gradients({"c": np.zeros(1)}), "fits none of the model's arrays"),
-        (lambda *_: correct_gradients([np.zeros(1)]), "a list of 2"),
+        (lambda *_: correct_gradients([np.zeros(1)]), "Give one gradient for each array"),
     ],
 )
 def test_what_cannot_be_right_is_an_error(loop, words):

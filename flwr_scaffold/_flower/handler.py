@@ -2,10 +2,10 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from flwr.app import Message
@@ -16,23 +16,46 @@ from .._core.errors import ScaffoldError
 from .._core.layout import is_positional, may_become
 from .._core.names import find
 from .._site.gradients import GradientCorrector
+from .._site.imports import when_imported
 from .._site.pause import is_paused
 from .._site.training import Correction, LocalResult
 from . import compatibility, wire
 
-Gradients = Mapping[str, Any] | Sequence[Any]
-
 _active: ContextVar[GradientCorrector] = ContextVar("corrector")
 
+# What to do, for each library that a handler which corrected nothing may have trained with.
+_REMEDIES = {
+    "keras": "With Keras, use model.compile(corrected(optimizer), ...), from flwr_scaffold.keras.",
+    "fastai": "With fastai, add a callback that calls correct_gradients.",
+    "torch": "With torch, load the received arrays, and step a torch optimiser on them in the "
+    "handler's own thread and process.",
+    "sklearn": "scikit-learn's solvers give no gradients, so nothing in them can be corrected: see "
+    'the recipe under "scikit-learn" in the manual\'s docs/convert.md.',
+    "numpy": "In a loop of your own, as with NumPy or JAX, pass each step's gradients through "
+    "correct_gradients.",
+}
 
-def correct_gradients(gradients: Gradients) -> Any:
+
+class Corrector(Protocol):
+    """One of the ways in which a handler's steps can be corrected."""
+
+    @property
+    def stepped(self) -> bool: ...
+
+    def result(self, returned: Arrays) -> LocalResult: ...
+
+
+def correct_gradients(gradients: Any) -> Any:
     """Add c − c_i to one step's gradients, in a handler that runs under ``ScaffoldMod``::
 
         gradients = correct_gradients(gradients)
 
-    It is for loops without a torch optimiser, such as NumPy's or JAX's. Call it once for each
-    step, outside ``jit``, with a dict by array name or a list in the model's order. The result is
-    a new dict or list. Leave out an array that is not trained, or give ``None``.
+    It is for loops without a torch or Keras optimiser. Call it once for each step, outside ``jit``.
+    It takes any tree of dicts, lists and tuples whose leaves are NumPy, JAX or torch arrays, and
+    returns a new one of the same kind. Leave out an array that is not trained, or give ``None``.
+
+    Leaves are matched to the model's arrays by name, or else by order, or else by shape. A tree
+    that could be matched in two ways is refused.
     """
     if not (corrector := _active.get(None)):
         raise ScaffoldError(
@@ -41,7 +64,7 @@ def correct_gradients(gradients: Gradients) -> Any:
         )
     if is_paused(threading.get_ident()):
         return gradients
-    if not corrector.steps:
+    if not corrector.stepped:
         _refuse_inner_mods()
     return corrector(gradients)
 
@@ -50,27 +73,26 @@ def train(
     message: Message, correction: Correction, handler: Callable[[Message], Message]
 ) -> tuple[Message, LocalResult | None]:
     """Run the handler once. Return its reply and, unless that is an error, what it trained."""
-    by_hand, matcher = GradientCorrector(correction), None
-    if "torch" in sys.modules:
-        from .._torch.matching import Matcher
-
-        matcher = Matcher(correction, _refuse_inner_mods)
     with correction.discarding_on_error():
-        with _activate(by_hand), matcher.watching() if matcher else nullcontext():
+        with _correcting(correction) as correctors:
             reply = handler(_as_fedavg_sends_it(message, len(correction.model)))
         if (arrays := _arrays_in(reply, message)) is None:
             return reply, None
         returned = _aligned(arrays, correction.model)
-        if matcher and matcher.stepped and by_hand.steps:
-            raise ScaffoldError("The mod corrects torch's optimisers. Remove correct_gradients.")
-        if matcher and matcher.stepped:
-            training = matcher.result(returned)
-        elif by_hand.steps:
-            training = by_hand.result(returned)
+        if len(used := [each for each in correctors if each.stepped]) > 1:
+            raise ScaffoldError(
+                "The mod corrects the optimisers of torch and of Keras, so the model was corrected "
+                "twice. Remove correct_gradients, and train with one library."
+            )
+        if used:
+            training = used[0].result(returned)
         elif not correction.enabled:
             training = _plain_fedavg(returned, correction.model)
         else:
-            raise _nothing_corrected(saw_torch=matcher is not None)
+            remedies = " ".join(text for name, text in _REMEDIES.items() if name in sys.modules)
+            raise ScaffoldError(
+                f"The handler corrected no gradient, so this would be FedAvg. {remedies}"
+            )
     # A handler may train in another precision than the server's.
     training.end = {name: cast_like(y, training.start[name]) for name, y in training.end.items()}
     training.mean_gradient = {
@@ -123,12 +145,28 @@ def _refuse_inner_mods() -> None:
 
 
 @contextmanager
-def _activate(corrector: GradientCorrector) -> Iterator[None]:
-    token = _active.set(corrector)
-    try:
-        yield
-    finally:
-        _active.reset(token)
+def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
+    """A block in which steps are corrected, also those of a library that it imports itself."""
+    by_hand = GradientCorrector(correction)
+    correctors: list[Corrector] = [by_hand]
+
+    def watch_torch() -> None:
+        from .._torch.matching import Matcher
+
+        correctors.append(matcher := Matcher(correction, _refuse_inner_mods))
+        stack.enter_context(matcher.watching())
+
+    def watch_keras() -> None:
+        from .._keras.matching import KerasMatcher
+
+        correctors.append(matcher := KerasMatcher(correction))
+        stack.enter_context(matcher.watching())
+
+    with ExitStack() as stack:
+        stack.callback(_active.reset, _active.set(by_hand))
+        stack.enter_context(when_imported("torch", watch_torch))
+        stack.enter_context(when_imported("flwr_scaffold.keras", watch_keras))
+        yield correctors
 
 
 def _as_fedavg_sends_it(message: Message, arrays: int) -> Message:
@@ -176,17 +214,3 @@ def _aligned(arrays: Arrays, model: Arrays) -> Arrays:
                 "lacks. Start the strategy with the arrays that the sites return."
             )
     return model | {names[name]: array for name, array in arrays.items()}
-
-
-def _nothing_corrected(*, saw_torch: bool) -> ScaffoldError:
-    if not saw_torch:
-        remedy = (
-            "Import torch at the top of the ClientApp's module or, without torch, pass each "
-            "step's gradients through correct_gradients."
-        )
-    else:
-        remedy = (
-            "Load the received arrays, and step a torch optimiser on them in the handler's own "
-            "thread and process, or pass each step's gradients through correct_gradients."
-        )
-    return ScaffoldError(f"The handler corrected no gradient, so this would be FedAvg. {remedy}")

@@ -24,8 +24,9 @@ class ScaffoldMod:
         app = ClientApp(mods=[ScaffoldMod()])
 
     The handler runs once for each selection and gets what FedAvg would have sent. Meanwhile every
-    step of a torch optimiser on the received weights is corrected. Without torch, call
-    ``correct_gradients``. A site's first round has no correction, and gives its control.
+    step of a torch optimiser on the received weights is corrected. For Keras, see
+    ``flwr_scaffold.keras.corrected``, and for any other loop ``correct_gradients``. A site's first
+    round has no correction, and gives its control.
 
     Parameters
     ----------

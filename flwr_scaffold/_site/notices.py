@@ -4,12 +4,12 @@ A notice travels in the reply, and the server logs it once. One about privacy is
 site, before the reply leaves.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
 from .._core.algorithm import Arrays, sample
-from .._core.errors import logger
+from .._core.errors import listed, logger
 
 _UNPROTECTED = "The control is not protected"
 _PROTECT = "Clip and noise the gradients before optimizer.step(), as Opacus does."
@@ -41,6 +41,22 @@ def inside_step(optimizer: str) -> str:
     return (
         f"{_UNPROTECTED}: {optimizer}.step() seems to clip or add noise, but the server also gets "
         f"the mean of the gradients as they were before it. {_PROTECT}"
+    )
+
+
+def changed_before_a_step(names: Sequence[str]) -> str:
+    return (
+        f"{listed(names)} took steps with no correction, having been changed or copied "
+        "before an optimiser's first step. That is right for a personal head. Otherwise "
+        "train the received weights themselves, and clip them after the step."
+    )
+
+
+def corrected_in_vain(name: str) -> str:
+    return (
+        f"A parameter that started as {name!r} was corrected, but is not what the "
+        "handler returned. If it belongs to a personal copy, train that inside "
+        "`with uncorrected():`."
     )
 
 

@@ -1,11 +1,12 @@
 """`uncorrected`, and which threads are inside it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Not a ContextVar: on a GPU, a step inside `backward` runs in a thread of autograd's.
 _paused: list[int] = []
+listeners: list[Callable[[], None]] = []  # told of each change, as a compiled step cannot ask
 
 
 @contextmanager
@@ -20,10 +21,17 @@ def uncorrected() -> Iterator[None]:
     """
     _paused.append(thread := threading.get_ident())
     try:
+        _tell_listeners()
         yield
     finally:
         _paused.remove(thread)
+        _tell_listeners()
 
 
 def is_paused(thread: int) -> bool:
     return thread in _paused
+
+
+def _tell_listeners() -> None:
+    for listener in list(listeners):
+        listener()

@@ -39,6 +39,12 @@ class Correction:
             return None
         return np.asarray(self.global_control.get(name, 0) - self.control[name])
 
+    def are_alike(self, one: str | None, other: str | None) -> bool:
+        """Whether two arrays have the same correction. None stands for a site's own array."""
+        pair = (self.of(one or ""), self.of(other or ""))
+        first, second = (np.zeros(()) if each is None else each for each in pair)
+        return bool(np.allclose(first, second, rtol=1e-6, atol=0))
+
     @contextmanager
     def discarding_on_error(self) -> Iterator[None]:
         """A block whose failure deletes the anchors that it has recorded."""

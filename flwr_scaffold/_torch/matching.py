@@ -14,7 +14,8 @@ import torch
 from torch.optim import Optimizer
 
 from .._core.algorithm import Arrays, cast_like
-from .._core.errors import ScaffoldError, listed
+from .._core.errors import ScaffoldError
+from .._site import notices
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector
 from .group import Tracked
@@ -131,20 +132,13 @@ class Matcher:
     def _note_strangers(self, returned: Index) -> None:
         found = (returned.equal_to(each) for each in self._stepped if not self._at_start[each])
         if names := sorted({name for each in set(found) if each for name in each.names}):
-            self._correction.note(
-                f"{listed(names)} took steps with no correction, having been changed or copied "
-                "before an optimiser's first step. That is right for a personal head. Otherwise "
-                "train the received weights themselves, and clip them after the step."
-            )
+            self._correction.note(notices.changed_before_a_step(names))
 
     def _check(self, tracked: Tracked, name: str | None) -> None:
         """The correction that a parameter got must be the one for the name that it ends with."""
-        if tracked.name == name:
+        if tracked.name == name or self._correction.are_alike(tracked.name, name):
             return
-        got, due = self._correction.of(tracked.name), self._correction.of(name or "")
-        if np.allclose(0 if got is None else got, 0 if due is None else due, rtol=1e-6, atol=0):
-            return
-        if got is not None and name:
+        if tracked.name in self._correction.control and name:
             raise ScaffoldError(
                 f"{name!r} was given the correction of {tracked.name!r}, which had the same "
                 "values. Give the optimisers their parameters in the same order in each round."
@@ -154,11 +148,7 @@ class Matcher:
                 f"{name!r} had the same values as another parameter, so it was not corrected."
             )
         else:
-            self._correction.note(
-                f"A parameter that started as {tracked.name!r} was corrected, but is not what the "
-                "handler returned. If it belongs to a personal copy, train that inside "
-                "`with uncorrected():`."
-            )
+            self._correction.note(notices.corrected_in_vain(tracked.name))
 
 
 def _in_both(start: Equals, end: Equals) -> Equals:

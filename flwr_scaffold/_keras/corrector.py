@@ -1,0 +1,196 @@
+"""What happens at each step of a Keras optimiser: record the gradient, then correct it.
+
+A compiled step is traced once, so all that changes between rounds is in the optimiser's variables.
+This file has all that rests on Keras's internals: `_backend_update_step`, which is the one place
+after accumulation, unscaling and clipping, and an optimiser's own list of variables.
+"""
+
+import math
+import secrets
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from .._core.algorithm import NDArray, sample_places, squared_norm
+from .._core.errors import ScaffoldError
+
+Tensor = Any
+Variable = Any
+
+built: "weakref.WeakSet[Corrector]" = weakref.WeakSet()
+on_build: "ContextVar[Callable[[Corrector], None] | None]" = ContextVar("on_build", default=None)
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What an optimiser has recorded in one round, for each of its variables in order."""
+
+    steps: int
+    gates: float  # Σ t
+    sums: list[NDArray]  # Σ γ
+    starts: list[NDArray]  # a `sample` of the variable before the first step
+
+
+class Corrector:
+    """Turns each gradient γ into γ + t·(c − c_i). All gradients are joined in one vector."""
+
+    def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        self.variables: list[Variable] = []  # of the model
+        self._optimizer, self._round_mark = optimizer, 0.0
+        self._build, self._apply = optimizer.build, optimizer.apply
+        self._update = optimizer._backend_update_step
+        optimizer.build, optimizer.apply = self.build, self.apply
+        optimizer._backend_update_step = self.step
+        if optimizer.built:
+            self._add_state(optimizer._trainable_variables)
+
+    @classmethod
+    def attach(cls, optimizer: keras.optimizers.Optimizer) -> None:
+        strategy = getattr(optimizer, "_distribution_strategy", None)
+        if strategy and strategy.num_replicas_in_sync > 1:
+            raise ScaffoldError(
+                "Under tf.distribute each replica would be corrected on its own. Use one device."
+            )
+        if not isinstance(getattr(optimizer.apply, "__self__", None), cls):
+            cls(optimizer)
+
+    # In place of the optimiser's own methods.
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        self._build(variables)
+        if not self.variables:
+            self._add_state(variables)
+
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        """Note where the variables start, before weight decay can move them."""
+        if trainable_variables is not None and not self._optimizer.built:
+            self.build(trainable_variables := list(trainable_variables))
+        if self.variables and any(each is not None for each in grads):
+            given = trainable_variables or self._optimizer._trainable_variables
+            # A missing gradient is a zero gradient, which still needs its correction.
+            grads = [
+                ops.zeros(variable.shape, variable.dtype) if each is None else each
+                for each, variable in zip(grads, given, strict=True)
+            ]
+            starts = ops.cond(self._has_started > 0, lambda: self._starts * 1, self._samples)
+            self._starts.assign(starts)
+            self._has_started.assign(1)
+        self._apply(grads, trainable_variables)
+
+    def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
+        key = self._optimizer._var_key
+        by_variable = dict(zip(map(key, variables), grads, strict=True))
+        if len(by_variable) != len(self.variables):
+            raise ScaffoldError(
+                "The optimiser steps only some of the variables that it was built for. After "
+                "freezing a layer, compile the model again with a new corrected(optimizer)."
+            )
+        draw = self._joined([by_variable[key(each)] for each in self.variables])
+        # t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 without the guard, or 0 outside a round.
+        counts = self._counts * 1
+        gate = counts * ops.clip(ops.sum(draw * self._bearing.value) + self._unguarded, 0, 1)
+        self._sums.assign_add(counts * draw)
+        self._totals.assign_add(ops.stack([counts, gate]))
+        joined = draw + gate * self._correction.value
+        corrected = [
+            ops.cast(ops.reshape(joined[start:end], each.shape), each.dtype)
+            for (start, end), each in zip(pairwise([0, *self._ends]), self.variables, strict=True)
+        ]
+        self._update(corrected, self.variables, rate)
+
+    # For the round, on the host.
+
+    def load(self, corrections: list[NDArray | None], controls: list[NDArray | None]) -> None:
+        """Start a round with c − c_i and, under the guard, c_i. None stands for zeros."""
+        bearing = self._flat(controls)
+        size = squared_norm([bearing])
+        self._correction.assign(self._flat(corrections))
+        self._bearing.assign(bearing / (size or 1.0))
+        self._unguarded.assign(float(not size))
+        for each in self._sums, self._totals, self._has_started:
+            each.assign(np.zeros(each.shape, self._dtype))
+        self._round_mark = float(1 + secrets.randbits(23))
+        self._mark.assign(self._round_mark)
+
+    def count_steps(self, on: bool) -> None:
+        self._counts.assign(float(on))
+
+    def recorded(self) -> Recorded | None:
+        """What the round has recorded, if the optimiser has stepped in it."""
+        if values_of(self._mark) != self._round_mark:
+            raise ScaffoldError(
+                "The handler overwrote the optimiser's variables that hold this round's "
+                'correction. Restore only those whose name does not start with "scaffold".'
+            )
+        steps, gates = values_of(self._totals).tolist()
+        if not steps:
+            return None
+        sums = np.split(values_of(self._sums), self._ends[:-1])
+        shaped = [
+            total.reshape(each.shape) for total, each in zip(sums, self.variables, strict=True)
+        ]
+        ends = list(accumulate(map(len, self._places)))
+        return Recorded(round(steps), gates, shaped, np.split(values_of(self._starts), ends[:-1]))
+
+    def _add_state(self, variables: Sequence[Variable]) -> None:
+        self.variables = [v for v in variables if not getattr(v, "overwrite_with_gradient", False)]
+        if not self.variables:
+            return
+        sizes = [math.prod(each.shape) for each in self.variables]
+        self._ends, self._places = list(accumulate(sizes)), list(map(sample_places, sizes))
+        is_wide = any(each.dtype == "float64" for each in self.variables)
+        self._dtype = "float64" if is_wide else "float32"
+
+        def add(name: str, *shape: int) -> Variable:
+            return self._optimizer.add_variable(shape, dtype=self._dtype, name=f"scaffold_{name}")
+
+        self._correction = add("correction", sum(sizes))  # c − c_i
+        self._bearing = add("bearing", sum(sizes))  # c_i / ‖c_i‖²
+        self._unguarded = add("unguarded")
+        self._counts = add("counts")  # 1 in a round, and 0 outside it or in `uncorrected()`
+        self._sums = add("sums", sum(sizes))
+        self._totals = add("totals", 2)  # K and Σ t
+        self._starts = add("starts", sum(map(len, self._places)))
+        self._has_started = add("has_started")
+        self._mark = add("mark")  # shows that the others are still this round's
+        built.add(self)
+        if tell_round := on_build.get():
+            with _outside_the_graph():
+                tell_round(self)
+
+    def _samples(self) -> Tensor:
+        pairs = zip(self.variables, self._places, strict=True)
+        return self._joined([ops.take(ops.reshape(each, (-1,)), places) for each, places in pairs])
+
+    def _joined(self, tensors: list[Tensor]) -> Tensor:
+        flat = [ops.cast(ops.reshape(each, (-1,)), self._dtype) for each in tensors]
+        return ops.stop_gradient(ops.concatenate(flat))
+
+    def _flat(self, arrays: list[NDArray | None]) -> NDArray:
+        flat = np.zeros(self._ends[-1], self._dtype)
+        for piece, array in zip(np.split(flat, self._ends[:-1]), arrays, strict=True):
+            piece[:] = 0 if array is None else array.reshape(-1)
+        return flat
+
+
+def values_of(variable: Variable) -> NDArray:
+    """A variable's values, in at least float32."""
+    values = np.asarray(ops.convert_to_numpy(variable))
+    return values.astype(np.float64 if variable.dtype == "float64" else np.float32)
+
+
+def _outside_the_graph() -> Any:
+    """TensorFlow builds an optimiser while it traces the first step."""
+    if keras.backend.backend() != "tensorflow":
+        return nullcontext()
+    import tensorflow
+
+    return tensorflow.init_scope()

@@ -1,0 +1,189 @@
+"""Under the mod: which Keras variable is which array.
+
+A compiled step cannot ask, so each variable is given a name ahead of its steps. When the round is
+over, its values before the first step and after the last show whether that name was right.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._core.algorithm import Arrays, NDArray, cast_like, sample
+from .._core.errors import ScaffoldError
+from .._core.storage import fingerprint
+from .._site import notices, pause
+from .._site.training import Correction, LocalResult
+from .corrector import Corrector, Recorded, Variable, built, on_build, values_of
+
+_LAST_NAME = "_scaffold_name"  # on a variable, for a model that is kept between rounds
+
+
+@dataclass
+class _Trained:
+    """A variable, and what all its optimisers have recorded of it."""
+
+    variable: Variable
+    total: NDArray
+    steps: int
+    starts: list[NDArray] = field(default_factory=list)
+
+
+class KerasMatcher:
+    """Gives every corrected optimiser this round's correction, and reads back what it recorded."""
+
+    def __init__(self, correction: Correction) -> None:
+        self._correction, self._thread = correction, threading.get_ident()
+        self._correctors: list[Corrector] = []
+        self._given: dict[int, str | None] = {}  # by a variable's id: whose correction it gets
+        self._recorded: list[tuple[Corrector, Recorded]] = []
+        self._by_start: dict[tuple[object, ...], dict[bytes, list[str]]] = {}
+
+    @property
+    def stepped(self) -> bool:
+        return bool(self._recorded)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        for corrector in list(built):
+            self._take_on(corrector, may_be_loaded=False)
+        token = on_build.set(lambda corrector: self._take_on(corrector, may_be_loaded=True))
+        pause.listeners.append(self._follow_pause)
+        try:
+            yield
+            found = ((each, each.recorded()) for each in self._correctors)
+            self._recorded = [(each, recorded) for each, recorded in found if recorded]
+        finally:
+            pause.listeners.remove(self._follow_pause)
+            on_build.reset(token)
+            while self._correctors:
+                self._correctors.pop().count_steps(False)
+
+    def result(self, returned: Arrays) -> LocalResult:
+        """What was trained, under the names of the arrays that the handler returned."""
+        correction = self._correction
+        if correction.trace:
+            raise ScaffoldError('A Keras optimiser does not keep its anchors. Drop anchors="full".')
+        if not (trained := self._named(returned)):
+            raise ScaffoldError(
+                "None of the Keras variables that were trained started as an array that was "
+                "received. Call set_weights before fit."
+            )
+        steps = sum(recorded.steps for _, recorded in self._recorded)
+        gate = min(sum(recorded.gates for _, recorded in self._recorded) / steps, 1.0)
+        means = {name: np.asarray(each.total / each.steps) for name, each in trained.items()}
+        x = correction.model
+        return LocalResult(
+            steps=max(each.steps for each in trained.values()),
+            mean_gradient=means if correction.enabled else {},
+            start={
+                k: cast_like(_as_held(x[k], each.variable), x[k]) for k, each in trained.items()
+            },
+            end={name: returned[name] for name in trained},
+            gate=gate if correction.guard else None,
+        )
+
+    def _take_on(self, corrector: Corrector, *, may_be_loaded: bool) -> None:
+        correction = self._correction
+        self._give_names(corrector.variables, may_be_loaded)
+        names = [self._given[id(each)] or "" for each in corrector.variables]
+        controls = [correction.control.get(name) if correction.guard else None for name in names]
+        corrector.load(list(map(correction.of, names)), controls)
+        corrector.count_steps(not pause.is_paused(self._thread))
+        self._correctors.append(corrector)
+
+    def _follow_pause(self) -> None:
+        for corrector in self._correctors:
+            corrector.count_steps(not pause.is_paused(self._thread))
+
+    def _give_names(self, variables: list[Variable], may_be_loaded: bool) -> None:
+        """By the values, or else by the last round's name, or else by shape and order."""
+        model, control = self._correction.model, self._correction.control
+        free = {name: None for name in model if name in control}
+        for variable in variables:
+            free.pop(self._given.get(id(variable)) or "", None)
+        by_shape = defaultdict(list)
+        for name in free:
+            by_shape[model[name].shape].append(name)
+
+        def by_values(variable: Variable) -> list[str]:
+            return self._starting_as(variable, sample(values_of(variable))) if may_be_loaded else []
+
+        def by_last_name(variable: Variable) -> list[str]:
+            name = getattr(variable, _LAST_NAME, None)
+            return [name] if name in free and model[name].shape == tuple(variable.shape) else []
+
+        for guess in by_values, by_last_name, lambda variable: by_shape[tuple(variable.shape)]:
+            for variable in (each for each in variables if id(each) not in self._given):
+                if (found := next((k for k in guess(variable) if k in free), None)) is not None:
+                    self._given[id(variable)] = found
+                    del free[found]
+        self._given |= {id(each): None for each in variables if id(each) not in self._given}
+
+    def _starting_as(self, variable: Variable, start: NDArray) -> list[str]:
+        """The received arrays whose `sample` is this one."""
+        shape = tuple(variable.shape)
+        if (kind := (shape, variable.dtype)) not in self._by_start:
+            index = self._by_start[kind] = defaultdict(list)
+            for name, array in self._correction.model.items():
+                if array.shape == shape and array.dtype.kind == "f":
+                    index[_key(_as_held(sample(array), variable))].append(name)
+        return self._by_start[kind].get(_key(start), [])
+
+    def _named(self, returned: Arrays) -> dict[str, _Trained]:
+        """Each trained variable under the name that its start and its end bear out."""
+        named: dict[str, _Trained] = {}
+        by_end = defaultdict(set)
+        for key, array in returned.items():
+            by_end[fingerprint(array.astype(np.float32))].add(key)
+        for each in self._trained():
+            variable, given = each.variable, self._given[id(each.variable)]
+            ends = by_end[fingerprint(values_of(variable).astype(np.float32))]
+            starts = [k for start in each.starts for k in self._starting_as(variable, start)]
+            free = [name for name in starts if name not in named]
+            candidates = [name for name in free if name in ends] or free
+            name = given if given in candidates else next(iter(candidates), None)
+            self._check(given, name)
+            if name is None and ends:
+                self._correction.note(notices.changed_before_a_step(sorted(ends)))
+            if name is not None:
+                named[name] = each
+                setattr(variable, _LAST_NAME, name)
+                if name not in ends:
+                    self._correction.note(notices.ALTERED)
+        return named
+
+    def _trained(self) -> list[_Trained]:
+        found: dict[int, _Trained] = {}
+        for corrector, recorded in self._recorded:
+            parts = zip(corrector.variables, recorded.sums, recorded.starts, strict=True)
+            for variable, total, start in parts:
+                each = found.setdefault(id(variable), _Trained(variable, np.zeros_like(total), 0))
+                each.total += total
+                each.steps += recorded.steps
+                each.starts.append(start)
+        return list(found.values())
+
+    def _check(self, given: str | None, name: str | None) -> None:
+        """The correction that a variable got must be the one for the name that it ends with."""
+        if given == name or self._correction.are_alike(given, name):
+            return
+        if name is None:
+            self._correction.note(notices.corrected_in_vain(str(given)))
+            return
+        raise ScaffoldError(
+            f"The Keras variable for {name!r} was not given its correction, as it could not be "
+            "told from the others in time. Call set_weights before the optimiser is built."
+        )
+
+
+def _as_held(array: NDArray, variable: Variable) -> NDArray:
+    """The values as the variable holds them, which may be with fewer bits."""
+    return array.astype(variable.dtype)
+
+
+def _key(values: NDArray) -> bytes:
+    return (values.astype(np.float32) + 0).tobytes()  # the sum turns −0 into 0

@@ -1,0 +1,128 @@
+"""A tree of gradients: its leaves, and which of the model's arrays each one belongs to."""
+
+import copy
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+from .._core.algorithm import Arrays
+from .._core.errors import ScaffoldError, shorten
+from .._core.names import find
+
+Path = tuple[int | str, ...]  # an index into each sequence, and a key into each dict
+Shape = tuple[int, ...] | None  # None for a leaf that is None
+Shapes = dict[Path, Shape]
+
+
+def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """A tree of the same structure, with each leaf replaced."""
+    if isinstance(tree, Mapping):
+        new = {key: map_leaves(function, each, (*path, str(key))) for key, each in tree.items()}
+        if isinstance(tree, dict):
+            (same_kind := copy.copy(tree)).update(new)
+            return same_kind
+        return type(tree)(new)  # type: ignore[call-arg]
+    if isinstance(tree, list | tuple) and not (path and _is_numbers(tree)):
+        fields = getattr(tree, "_fields", None)
+        children = [
+            map_leaves(function, each, (*path, *_step(index, fields)))
+            for index, each in enumerate(tree)
+        ]
+        return type(tree)(*children) if fields else type(tree)(children)
+    jax = sys.modules.get("jax")
+    if jax and not isinstance(tree, list | None) and not jax.tree_util.all_leaves([tree]):
+        leaves, structure = jax.tree_util.tree_flatten(tree)  # a class registered with JAX
+        return structure.unflatten([function((*path, k), each) for k, each in enumerate(leaves)])
+    return function(path, tree)
+
+
+def match(leaves: Shapes, model: Arrays) -> dict[Path, str]:
+    """The array of each leaf: by name, or else by order, or else by shape alone."""
+    shapes = {name: array.shape for name, array in model.items()}
+    if by_name := _by_name(leaves, model):
+        for path, name in by_name.items():
+            if (shape := leaves[path]) is not None and shape != shapes[name]:
+                raise _misfit(_shown(path), shape, shapes)
+        return by_name
+    if len(leaves) != len(model):  # as in JAX, None is then no leaf
+        leaves = {path: shape for path, shape in leaves.items() if shape is not None}
+        shapes = {name: shape for name, shape in shapes.items() if model[name].dtype.kind == "f"}
+    # JAX takes a dict in the order of its sorted keys, and Python in the order of insertion.
+    ways = [way for order in (list(leaves), sorted(leaves)) for way in _fits(order, leaves, shapes)]
+    first, *others = ways or _by_shape(leaves, shapes)
+    for path, other in ((path, other) for other in others for path in first):
+        if other[path] != first[path]:
+            raise ScaffoldError(
+                f"The gradient {_shown(path)!r} could belong to the array {first[path]!r} or to "
+                f"{other[path]!r}. Send the arrays under the names that they have in the tree, or "
+                "give the gradients as a list in the model's order, with None for any other array."
+            )
+    return first
+
+
+def _step(index: int, fields: Sequence[str] | None) -> Path:
+    """A named tuple's field keeps its place in the order, and its name."""
+    return (index, f".{fields[index]}") if fields else (index,)
+
+
+def _is_numbers(values: Any) -> bool:
+    """Whether this is an array that is written as nested lists."""
+    is_list = isinstance(values, list) and bool(values)
+    return is_list and all(isinstance(each, Number) or _is_numbers(each) for each in values)
+
+
+def _shown(path: Path) -> str:
+    return re.sub(r"\d+\.\.", "", ".".join(map(str, path)))
+
+
+def _by_name(leaves: Shapes, model: Arrays) -> dict[Path, str]:
+    """Keys may be joined by "." or "/", and either side may be inside Flax's "params"."""
+
+    def plain(name: str) -> str:
+        return name.replace("/", ".").removeprefix("params.")
+
+    keys = {path: _shown(path) for path in leaves}
+    if all(isinstance(path[0], str) and key in model for path, key in keys.items()):
+        return keys
+    if all(isinstance(step, int) for path in leaves for step in path):
+        return {}
+    names = {plain(name): name for name in model}
+    found = find(map(plain, keys.values()), names)
+    named = {path: names[found[plain(key)]] for path, key in keys.items() if plain(key) in found}
+    return named if len(set(named.values())) == len(leaves) and len(names) == len(model) else {}
+
+
+def _fits(
+    order: list[Path], leaves: Shapes, shapes: Mapping[str, Shape]
+) -> Iterator[dict[Path, str]]:
+    """The earliest and the latest way to find the leaves among the arrays, in this order."""
+    for step in 1, -1:
+        rest = iter(list(shapes)[::step])
+        way = {
+            path: next((name for name in rest if leaves[path] in (None, shapes[name])), None)
+            for path in order[::step]
+        }
+        if None not in way.values():
+            yield {path: str(name) for path, name in way.items()}
+
+
+def _by_shape(leaves: Shapes, shapes: Mapping[str, Shape]) -> list[dict[Path, str]]:
+    names, counts = defaultdict(list), Counter(leaves.values())
+    for name, shape in shapes.items():
+        names[shape].append(name)
+    for path, shape in leaves.items():
+        if shape is not None and len(names[shape]) < counts[shape]:
+            raise _misfit(_shown(path), shape, shapes)
+    given = {path: names[shape] for path, shape in leaves.items() if shape is not None}
+    return [{path: each[end] for path, each in given.items()} for end in (0, -1)]
+
+
+def _misfit(name: str, shape: Sequence[int], shapes: Mapping[str, Shape]) -> ScaffoldError:
+    arrays = shorten(", ".join(f"{key!r} {list(each or ())}" for key, each in shapes.items()))
+    return ScaffoldError(
+        f"The gradient {name!r} {list(shape)} fits none of the model's arrays. Give one gradient "
+        f"for each array that is trained, in its shape: {arrays}."
+    )

@@ -1,0 +1,202 @@
+"""`flwr_scaffold.keras.corrected`. `test_keras.py` runs this file once for each back end."""
+
+import keras
+import numpy as np
+import pytest
+import torch
+from keras import layers, ops, optimizers
+from numpy.testing import assert_allclose
+
+from flwr_scaffold import ScaffoldError, read_site_state
+from flwr_scaffold.clientapp import ScaffoldMod, uncorrected
+from flwr_scaffold.keras import corrected
+
+from .fedavg import fedavg_app
+from .federation import Federation, train, warnings_in
+from .problems import Quadratic
+from .step_cases import CASES, check
+
+Q = Quadratic()
+ZERO = {"0": np.zeros((1, 1), np.float32)}
+
+
+def federate(fit, start, rounds, sites=4, api="message", **options):
+    def numbered(site, number, arrays):
+        return {str(k): each for k, each in enumerate(fit(site, number, arrays))}, 1
+
+    federation = Federation(fedavg_app(numbered, api, [ScaffoldMod()]), sites)
+    return train(api, federation, start, rounds, **options), federation
+
+
+def line(optimizer, loss="mse", **options):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False, **options)])
+    model.compile(optimizer, loss)
+    return model
+
+
+def fit_q(model, site, arrays):
+    """Ten steps of a mean squared error that is problem Q's f_i."""
+    inputs = np.full((1, 1), np.sqrt(Q.curvatures[site] / 2), np.float32)
+    model.set_weights(arrays)
+    for _ in range(10):  # the compiled step of `fit`, without its set-up
+        model.train_on_batch(inputs, inputs * Q.centres[site])
+    return model.get_weights()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_rule_of_a_step(case):
+    def descend(a, b, draws):
+        variables, optimizer = [keras.Variable(a), keras.Variable(b)], optimizers.SGD(1.0)
+        for draw in draws:
+            gradients = [None if g is None else ops.convert_to_tensor(g) for g in draw]
+            corrected(optimizer).apply(gradients, variables)
+        return [each.numpy() for each in variables]
+
+    check(CASES[case], descend)
+
+
+def test_a_kept_model_ends_at_the_optimum_beside_a_torch_site(caplog):
+    model = line(corrected(optimizers.SGD(0.02)))
+
+    def with_torch(site, arrays):
+        x = torch.nn.Parameter(torch.tensor(arrays[0]))
+        optimizer = torch.optim.SGD([x], 0.02)
+        for _ in range(10):
+            x.grad = Q.curvatures[site] * (x.detach() - Q.centres[site])
+            optimizer.step()
+        return [x.detach().numpy()]
+
+    def fit(site, number, arrays):
+        return with_torch(site, arrays) if site == 3 else fit_q(model, site, arrays)
+
+    run, _ = federate(fit, ZERO, 25)
+    assert run.final["0"] == pytest.approx(47 / 15, abs=1e-5) and not warnings_in(caplog)
+    # Outside a round it is plain SGD again.
+    assert fit_q(model, 0, [ZERO["0"]])[0] == pytest.approx(-3 * (1 - 0.98**10), abs=1e-5)
+
+
+OPTIMIZERS = {
+    "momentum": lambda: optimizers.SGD(0.01, momentum=0.9),
+    "adamw": lambda: optimizers.AdamW(0.01, weight_decay=0.5),
+    "accumulation": lambda: optimizers.Adam(0.01, gradient_accumulation_steps=2),
+    "loss scaling": lambda: optimizers.LossScaleOptimizer(optimizers.SGD(0.01), 2.0**126),
+    "a fixed scale": lambda: optimizers.SGD(0.01, loss_scale_factor=64.0),
+    "clipping": lambda: optimizers.SGD(0.01, clipvalue=3.0),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_control_is_the_mean_of_the_true_gradients(name):
+    """The loss is the mean output, so a batch's gradient is its input."""
+    inputs = np.float32([[8], [2], [4], [6]])
+    model = line(corrected(OPTIMIZERS[name]()), lambda _, outputs: outputs)
+
+    def fit(site, number, arrays):
+        model.set_weights(arrays)
+        model.fit((1 + site) * inputs, inputs, batch_size=1, shuffle=False, verbose=0)
+        return model.get_weights()
+
+    _, federation = federate(fit, {"0": ZERO["0"] + 0.1}, 1, sites=1)
+    # At that scale, 8 overflows and is skipped. The scale is then halved, and 4 and 6 fit.
+    mean, steps = {"clipping": (2.75, 4), "accumulation": (5, 2), "loss scaling": (4, 3)}.get(
+        name, (5, 4)
+    )
+    state = read_site_state(federation.context(0))
+    assert (state.control["0"].item(), state.steps) == (pytest.approx(mean), steps)
+
+
+def network():
+    keras.utils.set_random_seed(0)
+    stack = [layers.Embedding(5, 3), layers.Flatten(), layers.Dense(3, trainable=False)]
+    stack += [layers.BatchNormalization(), layers.Dense(3), layers.Dense(3), layers.Dense(1)]
+    return keras.Sequential([keras.Input((1,), dtype="int32"), *stack])
+
+
+@pytest.mark.parametrize("built_early", [False, True])
+def test_a_new_model_in_each_round_with_frozen_layers_and_batchnorm(built_early, caplog):
+    """With one step a round the corrections cancel in the mean, but not at a site."""
+    tokens, moves = np.arange(5)[:, None], {}
+
+    def fit(site, number, arrays):
+        model = network()
+        model.compile(corrected(optimizers.SGD(0.1)), "mse")
+        if built_early:
+            model.optimizer.build(model.trainable_variables)
+        model.set_weights(arrays)
+        model.fit(tokens, np.float32(tokens * site), verbose=0)
+        moves[site, number] = [x - y for x, y in zip(arrays, model.get_weights(), strict=True)]
+        return model.get_weights()
+
+    start = {str(k): each for k, each in enumerate(network().get_weights())}
+    run, federation = federate(fit, start, 2, 2, "numpy-client", guard=False)
+    trained = [str(k) for k, each in enumerate(network().weights) if each.trainable]
+    control = read_site_state(federation.context(0)).control
+    assert list(control) == trained == ["0", "3", "4", *map(str, range(7, 13))]
+    for name in trained:
+        first = [moves[site, 1][int(name)] for site in (0, 1)]
+        expected = 0.1 * control[name] + (first[1] - first[0]) / 2
+        assert_allclose(moves[0, 2][int(name)], expected, atol=1e-5)
+    assert (run.final["1"] == start["1"]).all() and (run.final["5"] != start["5"]).all()
+    assert not warnings_in(caplog)
+
+
+def test_uncorrected_steps_stay_out_of_the_control():
+    model = line(corrected("sgd"), lambda _, outputs: outputs)
+
+    def fit(site, number, arrays):
+        model.set_weights(arrays)
+        with uncorrected():
+            model.train_on_batch(np.float32([[100]]), np.float32([[0]]))
+        model.set_weights(arrays)
+        model.train_on_batch(np.float32([[site]]), np.float32([[0]]))
+        return model.get_weights()
+
+    assert federate(fit, ZERO, 2, sites=2)[0].strategy.control["0"] == 0.5
+
+
+def test_noise_on_the_returned_weights_is_warned_of(caplog):
+    model = line(corrected("sgd"))
+    federate(lambda site, _, arrays: [fit_q(model, site, arrays)[0] + 0.3], ZERO, 1, sites=1)
+    assert "The control is not protected" in caplog.text
+
+
+def test_a_model_with_a_corrected_optimiser_can_be_saved(tmp_path):
+    model = line(corrected("adam"))
+    weights = fit_q(model, 0, [ZERO["0"]])
+    model.save(tmp_path / "model.keras")
+    assert keras.saving.load_model(tmp_path / "model.keras", compile=False).get_weights() == weights
+
+
+def forgets_the_line(site, number, arrays):
+    return fit_q(line("sgd"), site, arrays)
+
+
+def forgets_the_weights(site, number, arrays):
+    return fit_q(line(corrected("sgd")), site, [arrays[0] + 1])
+
+
+def restores_all_of_the_optimiser(site, number, arrays):
+    model = line(corrected("sgd"))
+    model.optimizer.build(model.trainable_variables)
+    model.optimizer.set_weights([np.zeros(each.shape) for each in model.optimizer.variables])
+    return fit_q(model, site, arrays)
+
+
+def steps_some_variables(site, number, arrays):
+    variables, optimizer = [keras.Variable(arrays[0]), keras.Variable([1.0])], corrected("sgd")
+    optimizer.build(variables)
+    optimizer.apply([ops.ones((1, 1))], variables[:1])
+
+
+@pytest.mark.parametrize(
+    ("fit", "words"),
+    [
+        (forgets_the_line, r"model.compile\(corrected\(optimizer\)"),
+        (forgets_the_weights, "Call set_weights before fit"),
+        (restores_all_of_the_optimiser, "overwrote the optimiser's variables"),
+        (steps_some_variables, "compile the model again"),
+    ],
+)
+def test_what_cannot_be_corrected_is_named(fit, words):
+    with pytest.raises(ScaffoldError, match=words):
+        federate(fit, ZERO, 1, sites=1)
