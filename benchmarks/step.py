@@ -138,13 +138,25 @@ def compare(
     plain = statistics.median(each["plain"] for each in times)
     print(f"{case.__name__}: a plain step takes {plain * 1e3:.2f} ms")
     for name in list(steps)[1:]:
-        low, middle, high = statistics.quantiles(each[name] / each["plain"] for each in times)
-        print(f"  {name:23}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
+        show(name, [each[name] / each["plain"] for each in times])
+
+
+def compare_keras(blocks: int) -> None:
+    from .keras_step import ratios
+
+    plain, found = ratios(blocks)
+    print(f"keras: a plain step takes {plain * 1e3:.2f} ms")
+    show("guarded", found)
+
+
+def show(name: str, ratios: list[float]) -> None:
+    low, middle, high = statistics.quantiles(ratios)
+    print(f"  {name:23}{middle:.3f}× (quartiles {low:.3f} to {high:.3f})", flush=True)
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--models", nargs="+", choices=CASES, default=["mlp", "cnn"])
+    arguments.add_argument("--models", nargs="+", choices=[*CASES, "keras"], default=["mlp", "cnn"])
     arguments.add_argument("--device", type=torch.device, default="cpu", help="cpu or cuda")
     arguments.add_argument("--blocks", type=int, default=200)
     arguments.add_argument("--nvflare", action="store_true", help="time its helper too")
@@ -152,7 +164,10 @@ def main() -> None:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     for name in given.models:
-        compare(CASES[name], given.device, given.blocks, given.nvflare)
+        if name == "keras":
+            compare_keras(given.blocks)
+        else:
+            compare(CASES[name], given.device, given.blocks, given.nvflare)
 
 
 if __name__ == "__main__":
