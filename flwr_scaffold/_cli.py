@@ -1,21 +1,38 @@
 """The ``flwr-scaffold`` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import safetensors.numpy
-
-from ._core.errors import ScaffoldError
+from ._core.errors import ScaffoldError, printable
 from ._core.layout import is_positional
+from ._report import export, table
+from ._report.metric import Metric, metrics_of
 from ._report.stored import StoredRun
-from ._report.table import compare, describe
 from ._server.stored import checkpoint
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a site's id
+        sys.stdout.reconfigure(errors="backslashreplace")
+    given = _parser().parse_args(arguments)
+    try:
+        if checkpoint.is_part_of_a_run(given.output):
+            raise ScaffoldError(
+                f"{given.output} is part of the run's state. Name another --output."
+            )
+        if given.command == "export":
+            return _export(given.folder, given.output)
+        stated = dict.fromkeys(given.higher, 1) | dict.fromkeys(given.lower, -1)
+        return _report(given.folders, stated, given.output)
+    except (ScaffoldError, OSError) as error:
+        print(printable(str(error)), file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("flwr-scaffold", description="Look into SCAFFOLD runs.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     report = commands.add_parser(
@@ -28,36 +45,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
         default=Path("scaffold-report.png"),
         help="where to save the figure (default: %(default)s)",
     )
-    export = commands.add_parser("export", help="save the model that a run would return")
-    export.add_argument("folder", type=Path, metavar="STATE_DIR")
-    export.add_argument("--output", type=Path, required=True, help="a safetensors file")
-    given = parser.parse_args(arguments)
-    try:
-        if given.command == "export":
-            return _export(given.folder, given.output)
-        return _report(given.folders, given.output)
-    except ScaffoldError as error:
-        print(error, file=sys.stderr)
-        return 1
+    for word in "higher", "lower":
+        meaning = f"a metric that is better when {word} (default: the way that its curve goes)"
+        report.add_argument(
+            f"--{word}", action="append", default=[], metavar="METRIC", help=meaning
+        )
+    save = commands.add_parser("export", help="save the model that a run would return")
+    save.add_argument("folder", type=Path, metavar="STATE_DIR")
+    save.add_argument("--output", type=Path, required=True, help="a .safetensors, .npz or .pt file")
+    return parser
 
 
-def _report(folders: list[Path], output: Path) -> int:
+def _report(folders: list[Path], stated: dict[str, int], output: Path) -> int:
     runs = [StoredRun.read(folder) for folder in folders]
-    print(*map(describe, runs), sep="\n\n")
-    if len(runs) > 1:
-        print(f"\n{compare(runs)}")
-    _draw(runs, output)
+    metrics = metrics_of(runs, stated)
+    blocks = [*map(table.describe, runs), *table.by_site(runs, metrics)]
+    print(*blocks, *table.compare(runs, metrics) if len(runs) > 1 else [], sep="\n\n")
+    _draw(runs, metrics, output)
     return 0 if all(run.sound for run in runs) else 1
 
 
-def _draw(runs: list[StoredRun], output: Path) -> None:
+def _draw(runs: list[StoredRun], metrics: list[Metric], output: Path) -> None:
     try:
         from ._report.figure import draw
     except ModuleNotFoundError:
         print("\nFor the figure, install matplotlib (flwr-scaffold's `plot` extra).")
         return
     try:
-        draw(runs).savefig(output, dpi=120)
+        draw(runs, metrics).savefig(output, dpi=120)
     except (OSError, ValueError) as error:
         raise ScaffoldError(f"Could not save {output}: {error}. Name another --output.") from error
     print(f"\nThe figure is in {output}")
@@ -65,15 +80,9 @@ def _draw(runs: list[StoredRun], output: Path) -> None:
 
 def _export(folder: Path, output: Path) -> int:
     state, _ = checkpoint.load(folder)
-    if output.exists() and output.resolve() in checkpoint.files(folder.resolve()):
-        raise ScaffoldError(f"{output} is part of the run's state. Name another --output.")
-    model = {name: np.asarray(array, order="C") for name, array in state.model.result.items()}
-    try:
-        safetensors.numpy.save_file(model, output, {"format": "pt"})
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ScaffoldError(f"Could not save {output}: {error}. Name another --output.") from error
+    export.save(state.model.result, output)
     print(f"The model after round {state.round} is in {output}")
-    if is_positional(model):
+    if is_positional(state.model.result):
         print(
             "The run never saw the arrays' names, so they are numbered. Load them with\n"
             "  {name: saved[str(index)] for index, name in enumerate(model.state_dict())}"

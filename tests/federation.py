@@ -115,8 +115,7 @@ class Training:
                 fraction_fit=fraction,
                 fraction_evaluate=evaluate,
                 evaluate_fn=lambda number, arrays, _: self._observe(number, arrays),
-                on_fit_config_fn=lambda number: {"server-round": number},
-                **minimums | options,
+                **minimums | {"on_fit_config_fn": lambda k: {"server-round": k}} | options,
             )
 
     def run(self, federation, rounds, after_round=None):
@@ -125,7 +124,7 @@ class Training:
 
             def evaluate(number, record):
                 seen = self._observe(number, record.to_numpy_ndarrays())
-                return seen and MetricRecord({"loss": seen[0], **seen[1]})
+                return MetricRecord({"loss": seen[0], **seen[1]}) if seen else None
 
             arrays = ArrayRecord({name: Array(array) for name, array in self.initial.items()})
             self.result = self.strategy.start(

@@ -27,7 +27,10 @@ def test_a_site_that_leaves_goes_dormant(api, caplog, tmp_path, capsys):
     run = train(api, federation, START, 60, leave, state_dir=tmp_path / "run")
     assert run.final["x"] == pytest.approx(1.0, abs=1e-8)
     assert [run.metrics[number]["scaffold/dormant"] for number in (10, 11)] == [0, 1]
-    assert run.strategy.members["3"].dormant and caplog.text.count("Site '3' is dormant") == 1
+    assert (
+        run.strategy.members["3"].dormant
+        and caplog.text.count("Dormant after 10 silent rounds: site '3'") == 1
+    )
     assert main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "figure.png")]) == 0
     assert "3    dormant" in capsys.readouterr().out.replace("     d", "    d")
 
@@ -37,7 +40,7 @@ def test_a_site_that_has_earned_more_patience_is_named_while_its_control_pulls(c
     context = federation.context(3)
     leave, back = (lambda _: federation.disconnect(3)), (lambda _: federation.reconnect(context))
     run = train("message", federation, START, 20, after({1: leave, 8: back, 9: leave}))
-    assert not run.total("dormant") and caplog.text.count("Silent for 5 rounds: '3'") == 2
+    assert not run.total("dormant") and caplog.text.count("Silent for 5 rounds: site '3'") == 2
 
 
 @pytest.mark.parametrize("retire_after", [None, 3])
@@ -69,7 +72,7 @@ def test_a_node_that_times_out_at_enrolment_is_counted_and_keeps_its_back_off(ap
     federation.respond = lambda site, *given: None if site == 3 else federation.handle(*given)
     run = train(api, federation, START, 12, lambda *_: federation.restart(0))
     assert federation.asked(3, "enrol") == [1, 2, 4, 8]
-    assert run.total("not-enrolled") == caplog.text.count("did not enrol") == 4
+    assert run.total("not-enrolled") == 4 and caplog.text.count("did not enrol") == 1
 
 
 def test_a_node_that_crashes_and_returns_under_a_new_id_blocks_nobody(api):

@@ -1,5 +1,7 @@
 """Sites that fail, restart, join and leave."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -25,7 +27,7 @@ def test_a_lost_reply_equals_not_being_selected(api, caplog):
     assert sparing.trained(2) == [0, 1, 3, 4, 5]
     assert np.array_equal(flat(lost.final), flat(spared.final))
     assert [lost.total("missed"), lost.total("repaired"), spared.total("repaired")] == [1, 1, 0]
-    assert "Site '2' was out of step" in caplog.text
+    assert "No usable reply from site '2'" in caplog.text and "(1 repaired)" in caplog.text
 
 
 def test_a_restart_under_a_new_node_id_changes_nothing(api):
@@ -151,7 +153,7 @@ def test_two_live_nodes_that_claim_one_site_are_refused(api, caplog):
     run = train(api, federation, problem.initial(), 2, after({1: lambda _: federation.connect(0)}))
     assert list(run.strategy.members) == ["0", "1"]
     assert federation.trained(2) == [0, 1]  # the first node keeps site 0
-    assert "site '0' (node" in caplog.text and "Another live node claims this site" in caplog.text
+    assert re.search(r"site '0': Another live node claims this site. Nodes \d+, \d+", caplog.text)
 
 
 @pytest.mark.parametrize("bound", [True, False])

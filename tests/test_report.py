@@ -1,5 +1,6 @@
 """`flwr-scaffold report`."""
 
+import io
 import itertools
 import subprocess
 import sys
@@ -7,15 +8,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import safetensors.torch
+import torch
 
 from flwr_scaffold._cli import main
 from flwr_scaffold._report.figure import draw
+from flwr_scaffold._report.metric import metrics_of
 from flwr_scaffold._report.stored import StoredRun
 from flwr_scaffold._server.stored import checkpoint
+from flwr_scaffold.clientapp import ScaffoldMod
 
-from .federation import train
+from .fedavg import fedavg_app
+from .federation import Federation, train
 from .problems import Network, Quadratic, arrays_of
+from .test_tracking import evaluating
 
 SITES = ["north", "$\\frac$", "\x1b[2J"]
 
@@ -33,20 +40,25 @@ def folder(api, tmp_path):
     return tmp_path / "$run_$"
 
 
+def figure_of(*folders):
+    runs = [StoredRun.read(folder) for folder in folders]
+    return draw(runs, metrics_of(runs, {}))
+
+
 def test_the_command_lists_the_sites_checks_c_and_draws(folder, tmp_path):
     command = [Path(sys.executable).with_name("flwr-scaffold"), "report", folder, folder]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     north = next(line.split() for line in done.stdout.splitlines() if line.startswith("north"))
-    assert north[-5:] == ["round", "4", "3", "1", "1"]  # heard; accepted, repaired, missed
+    assert north[-6:] == ["round", "4", "3", "0", "1", "1"]  # accepted, late, repaired, missed
     assert done.stdout.count("controls: holds") == 2 and "\x1b" not in done.stdout
     assert (tmp_path / "scaffold-report.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_figure_shows_the_history(folder):
-    loss, drift, lag, attendance = draw([StoredRun.read(folder)]).axes
+    loss, drift, lag, attendance = figure_of(folder).axes
     assert list(loss.lines[0].get_ydata()) == [1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]
     assert list(drift.lines[0].get_xdata()) == list(lag.lines[0].get_xdata()) == [1, 2, 3, 4]
-    accepted, repaired, missed = (list(line.get_xdata()) for line in attendance.lines)
+    accepted, _, repaired, missed = (list(line.get_xdata()) for line in attendance.lines)
     assert (len(accepted), repaired, missed) == (11, [3], [2])
 
 
@@ -104,7 +116,7 @@ def test_several_runs_are_compared_by_rounds_and_bytes(tmp_path, capsys):
     )
     (row,) = [line.split() for line in capsys.readouterr().out.splitlines() if "ours " in line]
     assert (
-        row[1:] == [f"{errors['ours'][-1]:.4g}", str(reached), f"{traffic / 1e6:.2f}"]
+        row[1:4] == [f"{errors['ours'][-1]:.4g}", str(reached), f"{traffic / 1e6:.2f}"]
         and reached < 9
     )
 
@@ -145,3 +157,110 @@ def test_export_writes_the_model_that_the_run_returned(api, tmp_path, capsys):
         main(["export", str(tmp_path), "--output", str(tmp_path / "checkpoint.safetensors")]) == 1
     )
     assert "part of the run's state" in capsys.readouterr().err
+
+
+def stored(folder, values, **options):
+    """A run whose central rmse takes these values, and whose sites evaluate it."""
+    federation = Federation(evaluating("message").app, 4, seconds=3)
+
+    def evaluate(_, number):
+        return 0.0, {"rmse": values[number]}
+
+    options |= {"fraction_evaluate": 1.0, "timeout": 9, "state_dir": folder}
+    return train("message", federation, {"x": np.zeros(1)}, len(values) - 1, evaluate, **options)
+
+
+def block(text, title):
+    found = next(each for each in text.split("\n\n") if each.startswith(title))
+    return [line.split() for line in found.splitlines()]
+
+
+@pytest.fixture
+def two_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return stored("a", [9, 5, 4], controls=False), stored("b", [9, 3, float("nan")])
+
+
+def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
+    assert main(["report", "a", "b", "--lower", "loss"]) == 0
+    printed = capsys.readouterr().out
+    title, header, first, second = block(printed, "rmse (central)")
+    assert " ".join(title).endswith("lower is better, going by the curve") and "<=" in header
+    assert [first[k] for k in (1, 2, 4)] == ["4", "2", "6.0"]
+    assert [second[k] for k in (1, 2, 4)] == ["nan", "1", "3.0"]
+
+    title, _, *sites, worst, _, spread = block(printed, "loss by site")
+    distances = [np.abs(run.final["x"] - np.array(Quadratic().centres)) for run in two_runs]
+    assert title[-1] == "--lower" and worst[2:] == ["0", "0"]
+    assert [row[1:] for row in sites] == [
+        [f"{each[k]:.4g}" for each in distances] for k in range(4)
+    ]
+    assert spread[-2:] == [f"{np.ptp(each):.4g}" for each in distances]
+    (by_site,) = (axes for axes in figure_of(Path("a")).axes if "by site" in axes.get_title())
+    assert list(by_site.lines[0].get_ydata()) == list(distances[0])
+
+
+def test_a_flag_overrules_the_curve_and_must_name_a_metric(two_runs, capsys):
+    assert main(["report", "a", "b", "--higher", "rmse"]) == 0
+    assert ">=" in block(capsys.readouterr().out, "rmse (central): higher is better, by --")[1]
+    assert main(["report", "a", "--higher", "rsme"]) == 1
+    assert "No run has the metric 'rsme'" in capsys.readouterr().err
+
+
+def test_a_console_without_unicode_gets_the_whole_report(tmp_path, monkeypatch):
+    stored(tmp_path / "北", [2, 1])
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr("flwr_scaffold._cli._draw", lambda *_: None)
+    assert main(["report", *[str(tmp_path / "北")] * 2]) == 0
+    console.flush()
+    assert b"rounds to <= 1" in console.buffer.getvalue()
+
+
+LOADERS = {
+    "model.npz": lambda path: dict(np.load(path)),
+    "model.pt": lambda path: {k: v.numpy() for k, v in torch.load(path, weights_only=True).items()},
+    "model": safetensors.numpy.load_file,
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_export_writes_what_the_suffix_says(name, tmp_path):
+    def fit(site, number, arrays):
+        return {"file": Quadratic().fit_by_hand(site, number, arrays)[0]["x"]}, 1
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2)
+    run = train("message", federation, {"file": np.zeros(1)}, 1, state_dir=tmp_path)
+    assert main(["export", str(tmp_path), "--output", str(tmp_path / name)]) == 0
+    np.testing.assert_equal(LOADERS[name](tmp_path / name), run.final)
+
+
+@pytest.mark.parametrize(
+    "output",
+    ["model.h5", "a/frozen.safetensors", "b/checkpoint.safetensors", "a/controls/x.npz", "no/x.pt"],
+)
+def test_export_refuses_other_suffixes_and_any_runs_files(output, two_runs, capsys):
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert main(["export", "a", "--output", output]) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+DAMAGE = {
+    "an empty checkpoint": lambda run: (run / "checkpoint.safetensors").write_bytes(b""),
+    "another file as checkpoint": lambda run: next(run.glob("controls/*")).replace(
+        run / "checkpoint.safetensors"
+    ),
+    "a line without a round": lambda run: (run / "history.jsonl").write_text('{"format": 3}\n'),
+    "text for a metric": lambda run: (run / "history.jsonl").write_text(
+        '{"format": 3, "round": 1, "kind": "train", "metrics": {"a": "b"}}\n'
+    ),
+    "a folder as history": lambda run: [(k := run / "history.jsonl").unlink(), k.mkdir()],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_folder_gives_one_line(damage, tmp_path, capsys):
+    stored(tmp_path, [2, 1])
+    DAMAGE[damage](tmp_path)
+    assert main(["report", str(tmp_path), "--output", str(tmp_path / "a.png")]) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1

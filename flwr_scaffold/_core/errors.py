@@ -43,9 +43,14 @@ def listed(names: Sequence[object]) -> str:
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 
-def naming(sites: Sequence[str]) -> str:
-    """Some sites, for the middle of a sentence."""
-    return f"site{'s' * (len(sites) > 1)} {shorten(listed(sites))}"
+def naming(everyone: Sequence[str | int | None]) -> str:
+    """Some sites by their ids, and nodes by their numbers, for the middle of a sentence."""
+    parts = [
+        f"{noun}{'s' * (len(names) > 1)} {shorten(listed(names))}"
+        for noun, kind in (("site", str), ("node", int))
+        if (names := [each for each in everyone if isinstance(each, kind)])
+    ]
+    return " and ".join(parts + ["a node"] * (None in everyone))
 
 
 def printable(text: str) -> str:

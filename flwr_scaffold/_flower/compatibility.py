@@ -97,6 +97,15 @@ def refuse_rewriters(up_to: str = f"{__package__}.links") -> None:
             raise ScaffoldError(_refusal(rewriter[0]))
 
 
+def rounds_planned() -> int | None:
+    """The `num_rounds` of Flower's loop around the caller, which it does not tell a strategy."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname in ("Server.fit", "Strategy.start"):
+            return cast(int | None, frame.f_locals.get("num_rounds"))
+    return None
+
+
 def cause_of(error: str, *, message_api: bool = True) -> str:
     """What went wrong, from the text that Flower makes of a node's exception."""
     if ours := _OUR_ERROR.findall(error):

@@ -13,6 +13,7 @@ from flwr.common import (
     FitRes,
     Parameters,
     Scalar,
+    parameters_to_ndarrays,
 )
 from flwr.server import ClientManager, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
@@ -24,9 +25,9 @@ from .._core.messages import TrainReply
 from .._server.rounds.plain import PlainRound
 from .._server.settings import check_sampling
 from . import wire
-from .compatibility import refuse_rewriters
+from .compatibility import refuse_rewriters, rounds_planned
 from .links import ProxyLink, failure
-from .strategy import StrategyBase, cohort_size, sampling, showing_settings
+from .strategy import OnRound, StrategyBase, cohort_size, sampling, showing_settings
 from .subclasses import Results, ShownResults, refuse_other_strategies
 
 Metrics = dict[str, Scalar]
@@ -51,7 +52,12 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
 
     @showing_settings
     def __init__(
-        self, *, initial_parameters: Parameters, enrolment_timeout: float = 3600, **options: Any
+        self,
+        *,
+        initial_parameters: Parameters,
+        enrolment_timeout: float = 3600,
+        on_round: OnRound | None = None,
+        **options: Any,
     ) -> None:
         methods = "configure_fit", "aggregate_fit"
         refuse_other_strategies(type(self), ScaffoldStrategy, FedAvg, methods)
@@ -65,7 +71,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
                 "quorum needs Flower's Message API, since the loop around ScaffoldStrategy waits "
                 "for every site: use flwr_scaffold.serverapp.Scaffold(quorum=...)."
             )
-        super().__init__(options | {"initial_parameters": initial_parameters})
+        super().__init__(options | {"initial_parameters": initial_parameters}, on_round)
         check_sampling(self, "fit", "clients")
         if not (isinstance(initial_parameters, Parameters) and initial_parameters.tensors):
             raise ValueError("initial_parameters must be the model: see ndarrays_to_parameters.")
@@ -78,9 +84,11 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         self._shown: ShownResults | None = None  # while a subclass aggregates
         self.configure_fit = partial(self._then_check, self.configure_fit)  # type: ignore[method-assign]
         self.aggregate_fit = partial(self._aggregate, self.aggregate_fit)  # type: ignore[method-assign]
+        self.configure_evaluate = partial(self._unless_nobody, self.configure_evaluate)  # type: ignore[method-assign]
+        self.aggregate_evaluate = partial(self._then_record, self.aggregate_evaluate)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
-        return f"ScaffoldStrategy({self._settings})"
+        return f"ScaffoldStrategy({self._describe()})"
 
     def num_fit_clients(self, num_available_clients: int) -> tuple[int, int]:
         size = cohort_size(num_available_clients, self.fraction_fit, self.min_fit_clients)
@@ -99,7 +107,9 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         if not (initial := super().initialize_parameters(client_manager)):
             raise ScaffoldError("This ScaffoldStrategy has had its run. Make a new one.")
         model = {str(index): array for index, array in enumerate(self._unpack(initial))}
-        self._open(model, self.fraction_fit, self.min_fit_clients)
+        run = self._open(model, self.fraction_fit, self.min_fit_clients)
+        logger.info("SCAFFOLD: %s", self._describe())
+        run.plan(rounds_planned())
         return self._result()
 
     def configure_fit(
@@ -109,11 +119,14 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         run = self._run
         if run.round and run.round.number < server_round:  # a subclass sent none of its requests
             self.aggregate_fit(run.round.number, [], [])
-        if run.should_skip(server_round):
+        if run.should_skip(server_round) and server_round != run.resumed:
+            return []
+        config = self.on_fit_config_fn(server_round) if self.on_fit_config_fn else {}
+        run.note_config(server_round, config)
+        if server_round == run.resumed:
             return []
         check_sampling(self, "fit", "clients")
         run.sampling = sampling(self.fraction_fit, self.min_fit_clients)
-        config = self.on_fit_config_fn(server_round) if self.on_fit_config_fn else {}
         link = ProxyLink(client_manager, config, server_round, self._enrolment_timeout)
         self._fit_link = link
         requests = run.begin(
@@ -162,21 +175,34 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         nodes = self._run.evaluators(link, lambda sites: self.num_evaluation_clients(sites)[0])
         return [(link.proxies[node], ins) for node in nodes]
 
-    def aggregate_evaluate(
+    def _unless_nobody(
+        self, configure: Callable[..., list[Any]], server_round: int, *given: Any, **named: Any
+    ) -> list[Any]:
+        """Run `configure_evaluate`. With nobody to ask, Flower ends the round here."""
+        if not (instructions := configure(server_round, *given, **named)):
+            self._end_round(server_round, self._arrays)
+        return instructions
+
+    def _then_record(
         self,
+        aggregate: Callable[..., tuple[float | None, Metrics]],
         server_round: int,
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, Metrics]:
+        """Run `aggregate_evaluate`, which a subclass may have overridden, and end the round."""
+        run = self._run
         if failures and isinstance(failures[0], BaseException):  # Flower only counts them
-            logger.warning(
-                "Evaluation failed: %s",
-                printable(failure(str(failures[0]), message_api=False).reason),
-            )
-        loss, metrics = super().aggregate_evaluate(server_round, results, failures)
-        if loss is not None:
-            self._run.record(server_round, "federated", {"loss": loss, **metrics})
+            reason = failure(str(failures[0]), message_api=False).reason
+            run.log.warn_once(f"Evaluation failed: {printable(reason)}")
+        by_node = {proxy.node_id: {"loss": each.loss, **each.metrics} for proxy, each in results}
+        loss, metrics = aggregate(server_round, results, failures)
+        run.record_evaluation(server_round, {"loss": loss, **metrics} if results else {}, by_node)
+        self._end_round(server_round, self._arrays)
         return loss, metrics
+
+    def _arrays(self) -> list[NDArray]:
+        return parameters_to_ndarrays(self._result())
 
     def _aggregate(
         self,

@@ -18,6 +18,7 @@ from . import wire
 from .subclasses import own_instructions
 
 M = TypeVar("M")  # how a Flower API holds a model
+OnRound = Callable[[int, dict[str, float], Any], object]
 F = TypeVar("F", bound=Callable[..., None])
 
 
@@ -33,8 +34,11 @@ class Membership:
 class StrategyBase(ABC, Generic[M]):
     """The settings, the run, and the public methods that both strategies offer."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], on_round: OnRound | None) -> None:
         """`options` has our settings and FedAvg's arguments together."""
+        if not (on_round is None or callable(on_round)):
+            raise TypeError("on_round must be a function of the round, its metrics and the model.")
+        self._on_round = on_round
         ours = {name: each for name, each in options.items() if name in Settings.model_fields}
         self._settings = Settings(**ours)
         super().__init__(**{name: each for name, each in options.items() if name not in ours})
@@ -77,7 +81,7 @@ class StrategyBase(ABC, Generic[M]):
     def retire(self, site: str | int) -> None:
         """Take a site out of c, and out of the run, for good.
 
-        Call it from ``evaluate_fn``, or before resuming a run.
+        Call it from ``on_round``, or before resuming a run.
         """
         if self._opened:
             self._retire(self._opened, str(site))
@@ -85,7 +89,7 @@ class StrategyBase(ABC, Generic[M]):
             self._retired[str(site)] = False
 
     def stop(self) -> None:
-        """Train no further round, and let the run return its result. For ``evaluate_fn``."""
+        """Train no further round, and let the run return its result. For ``on_round``."""
         self._run.stopped = True
 
     @abstractmethod
@@ -114,6 +118,18 @@ class StrategyBase(ABC, Generic[M]):
         for site in list(self._retired):
             self._retire(run, site)
         return run
+
+    def _describe(self) -> str:
+        """The settings in use, some of which a run takes from its checkpoint or at random."""
+        settings = self._settings.in_use()
+        if self._opened:
+            settings = self._opened.state.settings.in_use() | {"seed": self._opened.state.seed}
+        return ", ".join(f"{name}={each!r}" for name, each in settings.items() if each is not None)
+
+    def _end_round(self, number: int, model: Callable[[], object]) -> None:
+        """Call `on_round`, if this round was trained."""
+        if self._on_round and self._run.resumed < number == self._run.state.round:
+            self._on_round(number, dict(self._run.latest), model())
 
     def _result(self) -> M:
         """The model that users get."""

@@ -1,1 +1,1 @@
-"""What ``flwr-scaffold report`` prints and draws."""
+"""What the ``flwr-scaffold`` command prints, draws and exports."""

@@ -1,4 +1,4 @@
-"""One figure: the runs' curves together, and below them who took part in each."""
+"""One figure: the runs' curves, each site's results, and who took part in each run."""
 
 import math
 
@@ -8,26 +8,35 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .._core.errors import printable
-from .stored import OUTCOMES, StoredRun
-from .table import SOURCES, name_of
+from .._server.reported.report import OUTCOMES
+from .metric import Metric, finite, spread
+from .stored import StoredRun, in_natural_order
 
-_MARKS = dict(zip(OUTCOMES, [("s", "0.45"), ("D", "darkorange"), ("x", "crimson")], strict=True))
+_STYLES = ("s", "0.45"), ("s", "mediumorchid"), ("D", "darkorange"), ("x", "crimson")
+_MOST_LABELS = 12  # of sites, along one axis
 
 
-def draw(runs: list[StoredRun]) -> Figure:
+def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
+    """It shows at most two of the user's metrics, evaluations before training."""
     panels = [
-        *_learning_curves(runs),
+        *((each.kind, each.name, each.title) for each in metrics[:2]),
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
         ("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"),
     ]
+    federated = (each for each in metrics if each.kind == "federated")
+    of_sites = [each for each in federated if any(run.by_site(each.name) for run in runs)][:2]
+    names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs
-        figure = Figure(figsize=(3.4 * max(len(panels), len(runs), 3), 6.6), layout="constrained")
-        halves = figure.add_gridspec(2, 1)
-        top, bottom = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
+        size = 3.4 * max(len(panels), len(runs), 3), 3.3 * rows
+        figure = Figure(figsize=size, layout="constrained")
+        grid = figure.add_gridspec(rows, 1)
+        top, *middle, bottom = (figure.add_subfigure(grid[row]) for row in range(rows))
         for axes, panel in zip(top.subplots(1, len(panels)), panels, strict=True):
             _curves(axes, runs, *panel)
-        names = [name_of(run)[-40:] for run in runs]
         top.legend(axes.lines[: len(runs)], names, loc="outside upper center", ncols=len(runs))
+        for part in middle:
+            for place, metric in enumerate(of_sites, 1):
+                _sites(part.add_subplot(1, len(of_sites), place), runs, metric)
         row = bottom.subplots(1, len(runs), squeeze=False)[0]
         for axes, run, name in zip(row, runs, names, strict=True):
             _attendance(axes, run)
@@ -36,17 +45,29 @@ def draw(runs: list[StoredRun]) -> Figure:
     return figure
 
 
-def _learning_curves(runs: list[StoredRun]) -> list[tuple[str, str, str]]:
-    """At most two of the user's own metrics, evaluations before training."""
-    found = dict.fromkeys(each for run in runs for each in run.own_metrics())
-    return [(kind, name, f"{printable(name)} ({SOURCES[kind]})") for kind, name in found][:2]
+def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
+    """A dot for each site and run, and a ring around each run's worst."""
+    columns = [run.by_site(metric.name) for run in runs]
+    sites = in_natural_order({site for each in columns for site in each})
+    for index, values in enumerate(columns):
+        heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"
+        label = f"spread {spread(values):.3g}" if values else "not recorded"
+        axes.plot(heights, "o", color=colour, markersize=5, label=label)
+        if (worst := metric.worst(values)) is not None:
+            place = sites.index(worst)
+            axes.plot(place, heights[place], "o", color=colour, markersize=12, fillstyle="none")
+    axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
+    axes.set(title=f"{printable(metric.name)} by site (the worst is ringed)", xlabel="Site")
+    axes.margins(0.05, 0.12)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
 
 
 def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:
     everything = [run.series(kind, metric) for run in runs]
     for series in everything:
         axes.plot(list(series), list(series.values()), marker=".", markersize=3)
-    values = [value for series in everything for value in series.values()]
+    values = [value for series in everything for value in finite(series)]
     if not values:
         axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
     elif min(values) > 0 and max(values) > 30 * min(values):
@@ -61,11 +82,15 @@ def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: st
 def _attendance(axes: Axes, run: StoredRun) -> None:
     rows = {site: row for row, site in enumerate(run.sites())}
     size = min(max(130 / max(len(rows), run.state.round), 1.5), 6)
-    for outcome, (marker, colour) in _MARKS.items():
+    for outcome, (marker, colour) in zip(OUTCOMES, _STYLES, strict=True):
         events = run.events(outcome)
         points = [number for number, _ in events], [rows[site] for _, site in events]
         axes.plot(*points, marker, color=colour, markersize=size if marker == "s" else max(size, 4))
-    named = list(rows)[:: math.ceil(len(rows) / 12) or 1]
-    axes.set_yticks([rows[site] for site in named], [printable(site)[:20] for site in named])
+    axes.set_yticks(*_ticks(list(rows)))
     axes.set(xlabel="Round", ylabel="Site", ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+
+
+def _ticks(sites: list[str]) -> tuple[range, list[str]]:
+    places = range(0, len(sites), math.ceil(len(sites) / _MOST_LABELS) or 1)
+    return places, [printable(sites[place])[:20] for place in places]

@@ -1,18 +1,21 @@
 """A state folder, read without disturbing it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from .._core.errors import ScaffoldError
+from .._core.errors import ScaffoldError, printable
 from .._server.reported import history
+from .._server.reported.report import OUTCOMES
 from .._server.state import State
 from .._server.stored import checkpoint
 from .._server.stored.ledger import Ledger
 
-OUTCOMES = "accepted", "repaired", "missed"
 _TRIES = 3  # to check a live run between two of its commits
+
+Series = dict[int, float]  # by round
 
 
 @dataclass(frozen=True)
@@ -21,27 +24,33 @@ class StoredRun:
 
     folder: Path
     state: State
-    lines: list[dict[str, Any]]
+    lines: list[history.Line]
     sound: bool
     verdict: str
 
     @classmethod
     def read(cls, folder: Path) -> "StoredRun":
         state, sound, verdict = _load_and_check(folder)
-        kept = "round", "kind", "metrics", *OUTCOMES
-        lines = [
-            {key: line[key] for key in kept if key in line}
-            for line in history.read(folder, state.round)
-        ]
-        return cls(folder, state, lines, sound, verdict)
+        return cls(folder, state, list(history.read(folder, state.round)), sound, verdict)
 
-    def series(self, kind: str, metric: str) -> dict[int, float]:
-        """One metric's values, by round."""
-        return {
-            line["round"]: line["metrics"][metric]
-            for line in self.lines
-            if line["kind"] == kind and metric in line["metrics"]
-        }
+    @property
+    def name(self) -> str:
+        return printable(str(self.folder))
+
+    def series(self, kind: str, metric: str) -> Series:
+        """One metric's values. Where the strategy did not aggregate it, the sites' plain mean."""
+        found = {}
+        for line in (each for each in self.lines if each.kind == kind):
+            if metric in line.metrics:
+                found[line.round] = line.metrics[metric]
+            elif values := [each[metric] for each in line.sites.values() if metric in each]:
+                found[line.round] = sum(values) / len(values)
+        return found
+
+    def by_site(self, metric: str) -> dict[str, float]:
+        """Each site's value at its latest evaluation."""
+        everything = (pair for line in self.lines for pair in line.sites.items())
+        return {site: each[metric] for site, each in everything if metric in each}
 
     def own_metrics(self) -> list[tuple[str, str]]:
         """The user's metrics by kind and name, evaluations before training."""
@@ -49,26 +58,33 @@ class StoredRun:
             (kind, name): None
             for kind in ("central", "federated", "train")
             for line in self.lines
-            for name in (line["metrics"] if line["kind"] == kind else ())
+            if line.kind == kind
+            for name in chain(line.metrics, *line.sites.values())
             if not name.startswith("scaffold/")
         }
         return list(found)
 
-    def traffic(self, last_round: int) -> float | None:
-        """Bytes down and up, to the end of a round. Format 1 did not record them."""
-        sent, received = (self.series("train", f"scaffold/bytes-{k}") for k in ("sent", "received"))
+    def total(self, last_round: int, *readings: str) -> float | None:
+        """The sum of some of our metrics to the end of a round. Earlier formats lack some."""
+        series = [self.series("train", f"scaffold/{name}") for name in readings]
         rounds = range(1, last_round + 1)
-        return sum(sent[k] + received[k] for k in rounds) if sent.keys() >= set(rounds) else None
+        if not all(each.keys() >= set(rounds) for each in series):
+            return None
+        return sum(each[number] for each in series for number in rounds)
 
     def events(self, outcome: str) -> list[tuple[int, str]]:
         """Each round and site with this outcome."""
-        return [(line["round"], site) for line in self.lines for site in line.get(outcome, [])]
+        return [(line.round, site) for line in self.lines for site in getattr(line, outcome)]
 
     def sites(self) -> list[str]:
-        """All that ever took part, with numbers in their natural order."""
+        """All that ever took part."""
         sites = {site for outcome in OUTCOMES for _, site in self.events(outcome)}
-        sites |= self.state.members.sites.keys()
-        return sorted(sites, key=lambda site: (len(site) if site.isdigit() else math.inf, site))
+        return in_natural_order(sites | self.state.members.sites.keys())
+
+
+def in_natural_order(sites: Iterable[str]) -> list[str]:
+    """Site ids, with numbers in the order of their values."""
+    return sorted(sites, key=lambda site: (len(site) if site.isdigit() else math.inf, site))
 
 
 def _load_and_check(folder: Path) -> tuple[State, bool, str]:

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 
 from .._core.errors import printable
-from .stored import OUTCOMES, StoredRun
-
-SOURCES = {"central": "central", "federated": "federated", "train": "training"}
+from .._server.reported.report import OUTCOMES
+from .metric import Metric, finite, spread
+from .stored import StoredRun, in_natural_order
 
 
 def describe(run: StoredRun) -> str:
+    """A run's sites, and whether its controls add up."""
     state = run.state
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
     entries = state.controls.metadata().get("entries", {})
@@ -26,45 +27,55 @@ def describe(run: StoredRun) -> str:
         if entry := entries.get(site):
             cells[1:3] = f"{entry['weight']:.10g}", f"{math.sqrt(entry['squared_norm']):.3g}"
         rows.append([printable(site), *cells, *(str(count[site]) for count in counts)])
-    title = f"{name_of(run)}: {state.round} rounds, {len(state.members.sites)} members"
+    title = f"{run.name}: {state.round} rounds, {len(state.members.sites)} members"
     check = f"Check that the global control is the mean of the sites' controls: {run.verdict}"
     return "\n".join([title, *_aligned(rows), check])
 
 
-def compare(runs: list[StoredRun]) -> str:
-    """Each run's final metrics, and what it took to reach the first run's."""
+def compare(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
+    """For each metric, each run's final value and what it took to reach the first run's."""
     blocks = []
-    for kind, metric in runs[0].own_metrics():
-        first = list(runs[0].series(kind, metric).values())
-        if (target := first[-1]) == first[0]:
-            continue
-        rising = "loss" not in metric.lower() and target > first[0]
-        goal = f"{'≥' if rising else '≤'} {target:.4g}"
-        rows = [
-            [f"{printable(metric)} ({SOURCES[kind]})", "final", f"rounds to {goal}", "MB to it"]
-        ]
+    for metric in (each for each in metrics if each.sign and finite(each.of(runs[0]))):
+        target = finite(metric.of(runs[0]))[-1]
+        goal = f"{'>=' if metric.sign > 0 else '<='} {target:.4g}"
+        rows = [["run", "final", f"rounds to {goal}", "MB to it", "seconds to it"]]
         for run in runs:
-            series = run.series(kind, metric)
-            reached = [
-                k for k, value in series.items() if (value >= target if rising else value <= target)
-            ]
-            traffic = run.traffic(reached[0]) if reached else None
-            rows.append(
-                [
-                    name_of(run),
-                    f"{series[max(series)]:.4g}" if series else "-",
-                    str(reached[0]) if reached else "never",
-                    "-" if traffic is None else f"{traffic / 1e6:,.2f}",
-                ]
-            )
-        blocks.append("\n".join(_aligned(rows)))
-    return (
-        "\n\n".join(blocks) or "The first run has no metric to compare by. Give it an evaluate_fn."
-    )
+            series = metric.of(run)
+            reached = [k for k, value in series.items() if metric.sign * (value - target) >= 0]
+            costs = ["never", "-", "-"]
+            if reached:
+                traffic = run.total(reached[0], "bytes-sent", "bytes-received")
+                megabytes = None if traffic is None else traffic / 1e6
+                seconds = run.total(reached[0], "seconds")
+                costs = [str(reached[0]), _cell(megabytes, ",.2f"), _cell(seconds, ",.1f")]
+            rows.append([run.name, _cell(series[max(series)] if series else None), *costs])
+        blocks.append("\n".join([f"{metric.title}: {metric.direction}", *_aligned(rows)]))
+    return blocks or ["The first run has no metric to compare by. Give it an evaluate_fn."]
 
 
-def name_of(run: StoredRun) -> str:
-    return printable(str(run.folder))
+def by_site(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
+    """For each metric that the sites report, each one's latest value, the worst and the spread."""
+    blocks = []
+    for metric in (each for each in metrics if each.kind == "federated"):
+        columns = [run.by_site(metric.name) for run in runs]
+        if not (sites := in_natural_order({site for each in columns for site in each})):
+            continue
+        worst = [metric.worst(each) for each in columns]
+        spreads = (spread(each) if each else None for each in columns)
+        rows = [
+            ["site", *(run.name for run in runs)],
+            *([printable(site), *(_cell(each.get(site)) for each in columns)] for site in sites),
+            ["worst site", *("-" if site is None else printable(site) for site in worst)],
+            ["worst value", *(_cell(c.get(k or "")) for c, k in zip(columns, worst, strict=True))],
+            ["spread (max - min)", *map(_cell, spreads)],
+        ]
+        title = f"{printable(metric.name)} by site: {metric.direction}"
+        blocks.append("\n".join([title, *_aligned(rows)]))
+    return blocks
+
+
+def _cell(value: float | None, form: str = ".4g") -> str:
+    return "-" if value is None else format(value, form)
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from .._core.errors import logger, shorten
+from .._core.errors import listed, logger, naming
 
 _PATIENCE = 10  # silent rounds before a site goes dormant, at the least
 _NOTICE = 5  # silent rounds before the log says so
@@ -58,7 +58,6 @@ class Members:
         self.online: set[int] = set()
         self.busy: set[str] = set()  # still working, when the last round ended at its quorum
         self.behind: set[str] = set()  # still working, when the last round began
-        self.kept_waiting: set[str] = set()  # for others to join a secure run with
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
         self._dismissed: set[int] = set()  # nodes of retired sites
@@ -123,7 +122,8 @@ class Members:
             )
         if rivals := {*claimants, holder.node if holder else node} & self.online - {node}:
             self._rivals[node] = rivals
-            return "Another live node claims this site. Give each its own site-id."
+            nodes = listed(sorted({node, *rivals}))
+            return f"Another live node claims this site. Nodes {nodes} each need their own site-id."
         return None
 
     def admit(self, site: str, connection: Connection, server_round: int) -> None:
@@ -132,13 +132,10 @@ class Members:
             if site in self.connections:  # it has restarted, which may have mended it
                 member.backoff = None
             member.node = connection.node
-            logger.info("Site %r is back, on node %d.", site, connection.node)
         else:
             dormant = site in self.lapsed  # that it can enrol does not show that it will answer
             member = self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
             member.backoff = self._backoff[connection.node] if dormant else None
-            if server_round > 1:
-                logger.info("Site %r has joined.", site)
         self.connections[site] = connection
 
     def disconnect(self, site: str) -> None:
@@ -173,32 +170,34 @@ class Members:
             if not member.dormant and member.silent == _NOTICE:
                 quiet.append(site)
             if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
-                logger.warning(
-                    "Site %r is dormant after %d silent rounds: the model now fits the other "
-                    "sites alone. It counts again with its next reply.",
-                    site,
-                    member.silent,
-                )
                 member.dormant = True
                 gone.append(site)
             if member.dormant and site in missed:
                 member.backoff = member.backoff or Backoff()
                 member.backoff.postpone(server_round)
+        if gone:
+            logger.warning(
+                "Dormant after %d silent rounds: %s. The model now fits the other sites alone. "
+                "A site counts again with its next reply.",
+                min(self.sites[site].silent for site in gone),
+                naming(gone),
+            )
         if quiet:
             logger.warning(
                 "Silent for %d rounds: %s. An old control pulls the model until its site answers "
                 "or goes dormant. Retire a site that has left, and take smaller steps if it is "
                 "seldom online.",
                 _NOTICE,
-                shorten(", ".join(map(repr, quiet))),
+                naming(quiet),
             )
         return gone
 
     def drop_silent(self, limit: int) -> list[str]:
         """Apply `retire_after`. Return the sites that are members no more."""
         dropped = sorted(site for site, member in self.sites.items() if member.silent >= limit)
+        if dropped:
+            logger.warning("Retired %s after %d silent rounds.", naming(dropped), limit)
         for site in dropped:
-            logger.warning("Retired site %r after %d silent rounds.", site, self.sites[site].silent)
             del self.sites[site]
             self.disconnect(site)
             self.lapsed.add(site)

@@ -9,12 +9,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, cast
 
 from .._core.algorithm import Arrays, NDArray
-from .._core.errors import ScaffoldError, logger, naming, printable
+from .._core.errors import ScaffoldError, listed, logger, printable
 from .._core.layout import Layout
 from .._core.messages import TrainReply
+from .._core.storage import digest
 from .members import Members, sample
 from .reported import history
 from .reported.alarm import DivergenceAlarm
+from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
 from .rounds import optimizer
@@ -62,7 +64,7 @@ class Run:
                 self.state = self._folder.resume(self.state, sampling)
         self.resumed = self._last_reply = self.state.round
         self.round: Round | None = None  # from `begin` until `commit`
-        self.last: int | None = None  # the final round, which only our own loop is told
+        self.last: int | None = None  # the final round, if it is known
         self.stopped = False
         self._in_flight = InFlight()
         self._cohort_size: CohortSize = lambda sites: sites
@@ -70,8 +72,8 @@ class Run:
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
-        self._told: set[int] = set()  # hashes of the sites' notices
-        self._guarded: bool | None = None
+        self.log = Log()
+        self.latest: dict[str, float] = {}  # all the metrics of the last round, for `on_round`
 
     def locked(self) -> AbstractContextManager[None]:
         """A block in which no other run can use the folder."""
@@ -109,14 +111,15 @@ class Run:
 
         A secure round returns none. It takes four exchanges, so it sends its own in `aggregate`.
         """
-        state, report = self.state, Report()
+        state, report = self.state, Report(is_resuming=number - 1 == self.resumed > 0)
         if number != state.round + 1:
             raise ScaffoldError(
                 f"Round {number} cannot follow round {state.round}. Run the strategy "
                 "without a wrapper around it, and make a new one for each run."
             )
         self._round_lock.enter_context(self.locked())
-        with self.unlocking_on_error():
+        self.latest = {}
+        with self.unlocking_on_error(), self._logging(report):
             self._adopt(model)
             self._wait_for_nodes(link, available)
             self._began = link.now()
@@ -125,7 +128,7 @@ class Run:
             if len(state.members.sites) > known:
                 self._alarm.forget()
             if (found := len(state.members.due(number))) < (wanted := cohort_size(0)):
-                logger.warning("Only %d sites can train, not the %d asked for.", found, wanted)
+                self.log.warn_once(f"Only {found} sites can train, not the {wanted} asked for.")
             self._cohort_size = cohort_size
             if isinstance(state.controls, Ledger):
                 self.round = PlainRound(
@@ -142,21 +145,24 @@ class Run:
 
     def aggregate(self, round: Round, answers: Answers[TrainReply]) -> dict[str, float]:
         """Fold the replies and take the step. Return SCAFFOLD's metrics."""
-        report = round.report
-        if isinstance(round, PlainRound):
-            round.gather(answers)
-        else:
-            round.gather(self._cohort_size)
-        if round.number == self.resumed + 1:
-            self._insist(round)
+        state, report = self.state, round.report
+        with self._logging(report):
+            if isinstance(round, PlainRound):
+                round.gather(answers)
+            else:
+                round.gather(self._cohort_size)
+            if round.number == self.resumed + 1:
+                self._insist(round)
         round.step()
-        self._pass_on_notices(report)
-        found = readings(self.state, report, round.link.traffic, round.link.now() - self._began)
+        found = report.readings = readings(
+            state, report, round.link.traffic, round.link.now() - self._began
+        )
         if report.late_newcomer:
             self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
-        if report.accepted and self.state.settings.controls:
-            self._announce_guard(round)
+        is_decided = state.layout.declared or round.number > 1  # the mod's round 1 is uncorrected
+        if report.accepted and state.settings.controls and is_decided:
+            self.log.guard(round.instruction.guard, state.settings)
         return {f"scaffold/{name}": value for name, value in found.items()}
 
     def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> bool:
@@ -176,6 +182,7 @@ class Run:
             self._adopt(model)
         self.round = None
         self.record(round.number, "train", metrics, **report.outcomes())
+        self.log.round(round.number, self.last, report, metrics)
         if report.accepted:
             self._last_reply, self._causes = round.number, Counter()
         if report.accepted or self._leaving:
@@ -207,11 +214,43 @@ class Run:
         shares = self.state.shares().items()
         return math.fsum(share for site, share in shares if members[site].node in nodes)
 
-    def record(self, number: int, kind: str, metrics: Mapping[str, Any], **extra: Any) -> None:
-        """Add a line to the history, if the run has a folder."""
-        if self._folder and metrics:
+    def record(
+        self, number: int, kind: history.Kind, metrics: Mapping[str, Any], **extra: Any
+    ) -> None:
+        """Keep some metrics for `on_round` and, if the run has a folder, in the history."""
+        self.latest |= history.flat(kind, metrics)
+        if self._folder and (metrics or extra.get("sites")):
             with self.locked():
                 history.append(self._folder.path, number, kind, metrics, **extra)
+
+    def record_evaluation(
+        self, number: int, metrics: Mapping[str, Any], by_node: Mapping[int, Mapping[str, Any]]
+    ) -> None:
+        """Record a federated evaluation, with each site's own metrics."""
+        members = self.state.members.sites.items()
+        sites = {site: by_node[member.node] for site, member in members if member.node in by_node}
+        self.record(number, "federated", metrics, sites=sites)
+
+    def note_config(self, number: int, config: Mapping[str, Any]) -> None:
+        """Keep digests of a round's config. If the checkpoint has that round, say what differs."""
+        given = {
+            key: digest({}, repr(each)) for key, each in config.items() if key != "server-round"
+        }
+        stored, self.state.train_config = self.state.train_config, given
+        if stored is not None and number == self.resumed and stored != given:
+            keys = sorted(key for key in stored | given if stored.get(key) != given.get(key))
+            logger.info("The training config differs from the stored run's in %s.", listed(keys))
+
+    def plan(self, last: int | None) -> None:
+        """Take note of the final round."""
+        self.last = last
+        if last and self.resumed >= last:
+            logger.warning(
+                "Nothing was trained: state_dir %s already holds %d rounds, and its model is "
+                "returned. Name another folder for a new run, or ask for more rounds.",
+                printable(str(self.state.settings.state_dir)),
+                self.resumed,
+            )
 
     def retire(self, site: str) -> None:
         """Take a site out of the run: at once, or when the round under way ends."""
@@ -221,6 +260,14 @@ class Run:
         if not self.round:
             with self.locked():
                 self._save()
+
+    @contextmanager
+    def _logging(self, report: Report) -> Iterator[None]:
+        """A block after which the report's faults are logged, even if one of them ends the run."""
+        try:
+            yield
+        finally:
+            self.log.faults(report)
 
     def _insist(self, round: Round) -> None:
         """Offer a run's first round to every site, until one replies.
@@ -252,32 +299,13 @@ class Run:
     def _wait_for_nodes(self, link: Link, available: int) -> None:
         members = self.state.members
         members.refresh(link.nodes())
+        said = None
         while (connected := len(members.online)) < max(available, 1):
-            logger.info("Waiting for nodes: %d connected, %d needed.", connected, available)
+            if connected != said:
+                logger.info("Waiting for nodes: %d connected, %d needed.", connected, available)
+            said = connected
             time.sleep(1)
             members.refresh(link.nodes())
-
-    def _pass_on_notices(self, report: Report) -> None:
-        for notice, sites in report.notices.items():
-            if (key := hash(notice)) not in self._told:
-                self._told.add(key)
-                logger.warning("At %s: %s", naming(sites), printable(notice))
-
-    def _announce_guard(self, round: Round) -> None:
-        settings, layout, guarded = self.state.settings, self.state.layout, round.instruction.guard
-        decided = layout.declared or round.number > 1  # under the mod, round 1 has no correction
-        if guarded == self._guarded or not decided:
-            return
-        self._guarded = guarded
-        if settings.guard != "auto":
-            reason = f"the run has guard={settings.guard}"
-        elif guarded:
-            reason = "the model trains more than one matrix"
-        else:
-            reason = "the model trains one matrix at most"
-        logger.info("The guard is %s: %s.", "on" if guarded else "off", reason)
-        if guarded and not settings.server_momentum and settings.server_optimizer == "sgd":
-            logger.info('A network learns faster with server_momentum="auto", average=True.')
 
     def _save(self) -> None:
         state = self.state

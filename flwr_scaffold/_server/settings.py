@@ -43,6 +43,10 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
         """η_g. Adam moves every weight by about this much, so it cannot share SGD's default."""
         return self.server_learning_rate or (0.01 if self.server_optimizer == "adam" else 1.0)
 
+    def in_use(self) -> dict[str, Any]:
+        """The values, with the one that a default of None stands for."""
+        return self.model_dump(mode="json") | {"server_learning_rate": self.step_size}
+
     @field_validator("state_dir", mode="before")
     @classmethod
     def _not_empty(cls, folder: object) -> object:

@@ -26,6 +26,7 @@ class State:
     model: Model
     members: Members
     controls: Ledger | Totals  # each site's control or, under secure aggregation, only their sum
+    train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
 
     def shares(self) -> dict[str, float]:
         """Each member's w_i / Σ w. One whose weight is not known counts as average."""

@@ -2,19 +2,32 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._core.errors import NotFiniteError, logger, printable, shorten
+from ..._core.errors import NotFiniteError, naming, printable
 from ..._core.messages import TrainReply
 from ..rounds.link import Answers, Failure, R
 
 OUTCOMES = "accepted", "late", "repaired", "missed"
-_REPAIRS = {
-    "ledger": "Site %r was out of step, and took its control from the ledger.",
-    "lost": "Site %r had lost its control. It trained uncorrected, and has a new one.",
-}
+
+NOTICE = "At {}"  # about the app's code, so that it is no news at a further site
+_LOST = "The round was trained uncorrected, and gave a new one. Give each site a state_dir."
+
+Who = str | int | None  # a site, a node, or one of which Flower does not say
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that went wrong, in the same way for any number of sites."""
+
+    event: str  # with {} for the sites
+    reason: str
+
+    def line(self, everyone: Sequence[Who]) -> str:
+        event = self.event.format(naming(everyone))
+        return f"{event[0].upper()}{event[1:]}: {self.reason}"
 
 
 @dataclass
@@ -31,10 +44,13 @@ class Report:
     overflowed: bool = False  # some reply held NaN
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
-    notices: dict[str, list[str]] = field(default_factory=dict)  # each with its sites
+    faults: dict[Fault, list[Who]] = field(default_factory=dict)
+    readings: dict[str, float] = field(default_factory=dict)  # once the round has closed
+    is_resuming: bool = False  # in the first round after a resume, sites may well have no state
     causes: Counter[str] = field(default_factory=Counter)
+    _explained: set[Who] = field(default_factory=set)
     _examples: dict[str, str] = field(default_factory=dict)  # cause → its first event
-    _readings: defaultdict[str, list[tuple[float, float]]] = field(
+    _values: defaultdict[str, list[tuple[float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
 
@@ -50,10 +66,11 @@ class Report:
         self.site_metrics.append((reply.num_examples, reply.metrics))
         self.site_records.append(reply.records)
         for notice in reply.notices:
-            self.notices.setdefault(shorten(notice), []).append(reply.site)
+            self.tell(NOTICE, reply.site, notice)
         if reply.repaired:
-            logger.warning(_REPAIRS[reply.source], reply.site)
             self.repaired.append(reply.site)
+        if reply.source == "lost":  # one that took its control from the ledger has lost nothing
+            self.tell("Lost control at {}", reply.site, _LOST)
 
     def start_over(self) -> None:
         """Forget who was missed and rejected, as the round is offered again. The causes stay."""
@@ -62,14 +79,14 @@ class Report:
     def measure(self, name: str, weight: float, value: float | None) -> None:
         """Add a site's value to one of the round's weighted means."""
         if value is not None:
-            self._readings[name].append((weight, value))
+            self._values[name].append((weight, value))
 
     def means(self) -> dict[str, float]:
         """The cohort's weighted means of drift, lag and gate."""
         return {
             name: math.fsum(weight * value for weight, value in pairs)
             / math.fsum(weight for weight, _ in pairs)
-            for name, pairs in self._readings.items()
+            for name, pairs in self._values.items()
         }
 
     def outcomes(self) -> dict[str, list[str]]:
@@ -84,27 +101,35 @@ class Report:
         """The readable answers. The others are logged and counted."""
         for node, answer in answers:
             if isinstance(answer, Failure):
-                who = "a node" if node is None else f"node {node}"
-                who = f"site {sites[node]!r}" if node is not None and node in sites else who
+                who = None if node is None else sites.get(node, node)
                 if answer.answered:
                     self.reject(who, answer.reason)
                 else:
-                    self.warn(f"Error from {who}", answer.reason)
+                    self.warn("Error from {}", who, answer.reason)
             elif node is not None:
                 yield node, answer
             del answer  # or it would stay in memory while the next one arrives
 
-    def reject(self, who: str, reason: object) -> None:
+    def reject(self, who: Who, reason: object) -> None:
         self.rejected += 1
         self.overflowed |= isinstance(reason, NotFiniteError)
-        self.warn(f"Rejected the reply of {who}", str(reason))
+        self.warn("Rejected the reply of {}", who, str(reason))
 
-    def warn(self, event: str, reason: str) -> None:
-        """Log a fault, and count its reason for `explain`."""
-        reason = printable(reason)
-        line = f"{printable(event)}: {reason}"
-        logger.warning("%s", line)
-        self.causes[self._examples.setdefault(reason, line)] += 1
+    def warn(self, event: str, who: Who, reason: str) -> None:
+        """Note why a reply is missing, for the log and for `explain`."""
+        fault = self.tell(event, who, reason)
+        self._explained.add(who)
+        self.causes[self._examples.setdefault(fault.reason, fault.line([who]))] += 1
+
+    def tell(self, event: str, who: Who, reason: str) -> Fault:
+        """Note a warning for the log. `event` has {} in the place of the sites."""
+        self.faults.setdefault(fault := Fault(event, printable(reason)), []).append(who)
+        return fault
+
+    def unless_explained(self, event: str, who: Who, reason: str) -> None:
+        """As `tell`, unless a cause is known for this site already."""
+        if who not in self._explained:
+            self.tell(event, who, reason)
 
 
 def explain(causes: Counter[str]) -> str:

@@ -3,7 +3,7 @@
 import uuid
 from collections import Counter, defaultdict
 
-from ..._core.errors import RejectedError, ScaffoldError, logger
+from ..._core.errors import RejectedError, ScaffoldError, logger, naming
 from ..._core.layout import Layout
 from ..._core.messages import EnrolInstruction, EnrolReply, Init
 from ..._core.storage import fingerprint
@@ -56,7 +56,7 @@ def _enrol(state: State, link: Link, report: Report, due_in: int | None) -> None
     _admit(state, report, {node: each for node, each in replies.items() if node in members.online})
     failed = asked - {connection.node for connection in members.connections.values()}
     for node in sorted(failed):
-        logger.warning("Node %d did not enrol, so its site takes no part for now.", node)
+        report.tell("{} did not enrol", node, "A site takes no part until it has.")
         members.postpone(node, number)
     report.not_enrolled = len(failed)
     if failed - members.online:  # it may crash each time, and return under a new id
@@ -94,7 +94,7 @@ def _ask(
             )
             replies[node] = reply.model_copy(update={"delta": {}, "layout": layout})
         except RejectedError as reason:
-            report.reject(f"site {reply.site!r}", reason)
+            report.reject(reply.site, reason)
         del reply
     return replies
 
@@ -109,13 +109,20 @@ def _admit(state: State, report: Report, replies: dict[int, EnrolReply]) -> None
     claimants = defaultdict(set)
     for node, reply in ordered:
         claimants[reply.site].add(node)
+    known = set(members.sites)
+    admitted = []
     for node, reply in ordered:
         refusal = members.refuse(reply.site, node, claimants[reply.site], settings.bind_nodes)
         if refusal := refusal or _difference(state.layout, reply.layout):
-            report.reject(f"site {reply.site!r} (node {node})", refusal)
+            report.reject(reply.site, refusal)
             continue
         connection = Connection(node, _enter_first_control(state, reply), reply.whole_model)
         members.admit(reply.site, connection, state.round + 1)
+        admitted.append(reply.site)
+    if back := [site for site in admitted if site in known]:
+        logger.info("Back again: %s.", naming(back))
+    if new := [site for site in admitted if site not in known]:
+        logger.info("%s: %s.", "Joined" if state.round else "Enrolled", naming(new))
 
 
 def _enter_first_control(state: State, reply: EnrolReply) -> bool:

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from ..._core.algorithm import Arrays, CohortMean, cast_like, widen
-from ..._core.errors import RejectedError, logger
+from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainInstruction, TrainReply
 from ..._core.storage import digest
@@ -21,6 +21,8 @@ from . import common, quorum
 from .checks import Update, check_reply, check_shapes
 from .in_flight import Broadcast, InFlight, Sent
 from .link import Answers, Failure, Link, Requests, in_order
+
+_NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
 
 
 class PlainRound:
@@ -101,7 +103,7 @@ class PlainRound:
             update = check_reply(reply, sent.broadcast, self._state, self._ledger)
             check_shapes(reply.buffers, self._cohort_mean)
         except RejectedError as reason:
-            self.report.reject(f"site {site!r}", reason)
+            self.report.reject(site, reason)
         else:
             self._in_flight.remove(sent)
             self._fold(update, sent)
@@ -159,7 +161,7 @@ class PlainRound:
     def _give_up(self, sent: Sent) -> None:
         self._in_flight.remove(sent)
         if sent.site in self._state.members.sites:
-            logger.warning("No usable reply from site %r: it counts as not selected.", sent.site)
+            self.report.unless_explained("No usable reply from {}", sent.site, _NO_REPLY)
             self._state.members.missed(sent.site)
             self.report.missed.append(sent.site)
 

@@ -80,14 +80,9 @@ class SecureRound:
         """The new sites that may join now. A lone one's control would show in the totals."""
         if len(waiting) >= FEWEST_SITES:
             return waiting
-        members = self._state.members
-        for site in sorted(waiting - members.kept_waiting):
-            logger.warning(
-                "Site %r is kept waiting: under secure aggregation, sites join %d at a time.",
-                site,
-                FEWEST_SITES,
-            )
-        members.kept_waiting = waiting
+        for site in sorted(waiting):
+            why = f"Under secure aggregation, sites join {FEWEST_SITES} at a time."
+            self.report.tell("Keeping {} waiting", site, why)
         return set()
 
     def _add_changes(self, cohort: set[str]) -> None:
@@ -116,12 +111,10 @@ class SecureRound:
             if len(waiting) < FEWEST_SITES:
                 break
         if waiting or not groups:
-            logger.warning("The controls could not be summed afresh. The next round tries again.")
+            self.report.tell("The controls could not be summed afresh", None, "Each round tries.")
             return
         for site in sorted(totals.ids.keys() - set(self.report.accepted)):
-            logger.warning(
-                "Site %r missed a fresh sum: the model fits the others until it answers.", site
-            )
+            self.report.tell("{} missed a fresh sum", site, "The model fits the others for now.")
         totals.clear()
         for summed in groups:
             totals.add(*summed)
@@ -139,7 +132,7 @@ class SecureRound:
         """Instruct the sites, take one secure sum, and fold it into the cohort's mean."""
         state, totals, report = self._state, self._totals, self.report
         if len(sites) < FEWEST_SITES:
-            report.warn("No secure sum", f"It needs {FEWEST_SITES} sites that answer.")
+            report.warn("No secure sum", None, f"It needs {FEWEST_SITES} sites that answer.")
             return None
         instruction = self._instruction(afresh=afresh)
         site_at = {state.members.sites[site].node: site for site in sorted(sites)}
@@ -155,11 +148,13 @@ class SecureRound:
             totals.ranges = None  # nothing was unmasked, and the site is not at fault
             return self._sum(sites, may_unmask, afresh=afresh)
         for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
-            report.warn(f"Site {site!r} dropped out", reason)
+            if not (report.is_resuming and reason == summand.LOST_CONTROL):
+                report.warn("{} dropped out", site, reason)
             self._drop_outs[site] += 1
             totals.stale |= reason == summand.LOST_CONTROL
         if result.total is None:
-            report.warn("A secure sum was given up", result.why_not)
+            if not (report.is_resuming and totals.stale and not afresh):
+                report.warn("A secure sum was given up", None, result.why_not)
             return None
         total = summand.decode(
             result.total, state.model.x, state.settings.controls, instruction.ranges
@@ -167,9 +162,11 @@ class SecureRound:
         totals.ranges = summand.next_ranges(total.peaks, instruction.ranges)
         summed = sorted(site_at[node] for node in result.metric_names)
         self._fold(total, summed)
-        report.site_metrics.append(
-            _mean_metrics(total, list(result.metric_names.values()), self.link.weight_key)
-        )
+        if len(names := set(result.metric_names.values())) > 1:
+            why = "Not every site reports the same, finite ones."
+            report.tell("The metrics are left out", None, why)
+        shared = names.pop() if len(names) == 1 else "[]"
+        report.site_metrics.append(_mean_metrics(total, shared, self.link.weight_key))
         return total, dict.fromkeys(summed, instruction.ticket)
 
     def _instruction(self, *, afresh: bool) -> SecureInstruction:
@@ -211,15 +208,11 @@ class SecureRound:
             state.members.heard(site, self.number, in_step=True)
 
 
-def _mean_metrics(
-    total: Summand, names: list[str], weight_key: str
-) -> tuple[float, dict[str, Any]]:
-    """The examples in a sum, and the mean of its sites' metrics. Each site has sent its `names`."""
+def _mean_metrics(total: Summand, names: str, weight_key: str) -> tuple[float, dict[str, Any]]:
+    """The examples in a sum, and the mean of its sites' metrics. `names` lists those, as JSON."""
     examples, values = total.figures["examples"], np.array(total.metrics)
     metrics: dict[str, Any] = {weight_key: examples}
-    if len(set(names)) > 1:
-        logger.warning("The metrics are left out: not every site reports the same, finite ones.")
-    for name, shape in json.loads(names[0]) if len(set(names)) == 1 else []:
+    for name, shape in json.loads(names):
         sums, values = np.split(values, [math.prod(shape)])
         metrics[name] = (sums / examples).reshape(shape).tolist()
     return examples, metrics

@@ -20,6 +20,7 @@ from .totals import Totals
 
 CHECKPOINT = "checkpoint.safetensors"
 CONTROLS = "controls"
+LOCK = "lock"
 _FROZEN = "frozen.safetensors"
 _MOMENT = "moment."
 
@@ -37,6 +38,7 @@ class _Metadata(BaseModel):
     retired: list[str]
     lapsed: list[str] = []
     controls: dict[str, Any]
+    train_config: dict[str, str] | None = None
 
 
 def make_controls(
@@ -48,9 +50,13 @@ def make_controls(
     return Ledger(folder and folder / CONTROLS, total, metadata)
 
 
-def files(folder: Path) -> list[Path]:
-    """The files that belong to the run in a folder."""
-    return [folder / CHECKPOINT, folder / _FROZEN, folder / HISTORY, *folder.glob(f"{CONTROLS}/*")]
+def is_part_of_a_run(path: Path) -> bool:
+    """Whether a file, which need not exist, has a place of its own in some run's folder."""
+    path = path.resolve()
+    if path.parent.name == CONTROLS and (path.parent.parent / CHECKPOINT).exists():
+        return True
+    ours = CHECKPOINT, _FROZEN, HISTORY, LOCK
+    return path.name.lower() in ours and (path.parent / CHECKPOINT).exists()
 
 
 def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) -> None:
@@ -78,6 +84,7 @@ def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) 
         retired=sorted(members.retired),
         lapsed=sorted(members.lapsed),
         controls=state.controls.metadata(),
+        train_config=state.train_config,
     )
     storage.write(folder / CHECKPOINT, groups, metadata.model_dump_json(), durable=True)
 
@@ -87,6 +94,15 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
     if not (folder / CHECKPOINT).is_file():
         cause = "holds no SCAFFOLD checkpoint" if folder.is_dir() else "is not a folder"
         raise ScaffoldError(f"{folder} {cause}. Name the state_dir of a strategy.")
+    try:
+        return _load(folder)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ScaffoldError(
+            f"{folder} has a file that is not this run's. Restore the folder from a backup."
+        ) from error
+
+
+def _load(folder: Path) -> tuple[State, dict[str, Any]]:
     groups, text = storage.read(folder / CHECKPOINT)
     stored = json.loads(text)
     metadata = _Metadata.model_validate(_from_format_1(stored) if "progress" in stored else stored)
@@ -108,6 +124,7 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
         model=Model(x, layout.tie(x | groups.get("result", {})), moments, metadata.averaged),
         members=Members(metadata.members, metadata.retired, metadata.lapsed),
         controls=make_controls(settings, folder, groups.get("total", {}), metadata.controls),
+        train_config=metadata.train_config,
     )
     return state, metadata.sampling
 

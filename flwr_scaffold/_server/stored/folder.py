@@ -26,7 +26,7 @@ class StateFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
-        self._lock = filelock.FileLock(self.path / "lock", thread_local=False)
+        self._lock = filelock.FileLock(self.path / checkpoint.LOCK, thread_local=False)
         self._left_as: tuple[int, ...] | None = None
 
     @contextmanager
@@ -59,7 +59,7 @@ class StateFolder:
                 state.controls.check()
             settings = self._reconcile(state.settings, fresh.settings)
             logger.info("Resuming after round %d from %s", state.round, self.path)
-            _log_changes(_shown(state.settings) | old_sampling, _shown(settings) | sampling)
+            _log_changes(state.settings.in_use() | old_sampling, settings.in_use() | sampling)
             state.settings = settings
             state.seed = state.seed if settings.seed is None else settings.seed
         history.rewind(self.path, state.round)
@@ -84,14 +84,9 @@ class StateFolder:
         return ScaffoldError(f"state_dir {self.path} {cause}. {remedy}, or name another folder.")
 
 
-def _shown(settings: Settings) -> dict[str, Any]:
-    shown = settings.model_dump(exclude={"state_dir"})
-    return shown | {"server_learning_rate": settings.step_size}
-
-
 def _log_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
     for name, value in new.items():
-        if old[name] != value:
+        if old[name] != value and name != "state_dir":
             logger.info("The run goes on with %s=%r. It had %r.", name, value, old[name])
 
 

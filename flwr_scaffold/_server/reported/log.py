@@ -1,0 +1,73 @@
+"""The server's log: one line for each round, and each fault once, for all its sites together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..._core.errors import logger, naming, printable
+from ..settings import Settings
+from . import history
+from .report import NOTICE, Fault, Report
+
+
+class Log:
+    """What a run has said so far."""
+
+    def __init__(self) -> None:
+        self._said: set[int] = set()  # hashes
+        self._guarded: bool | None = None
+
+    def warn_once(self, text: str) -> None:
+        if self._is_new(text):
+            logger.warning("%s", text)
+
+    def faults(self, report: Report) -> None:
+        """Log the report's faults, but for the sites of which they have been said before."""
+        for fault, everyone in report.faults.items():
+            new = [each for each in everyone if self._is_new((fault, each))]
+            if new and (fault.event != NOTICE or self._is_new(fault.reason)):
+                logger.warning("%s", fault.line(new))
+
+    def round(
+        self, number: int, last: int | None, report: Report, metrics: Mapping[str, Any]
+    ) -> None:
+        """The round's sites, drift, bytes and seconds, and then the sites' own metrics."""
+        found, accepted = report.readings, len(report.accepted)
+        notes = [f"{found[k]} {k}" for k in ("late", "busy", "repaired", "dormant") if found[k]]
+        notes += [f"missed {naming(report.missed)}"] if report.missed else []
+        parts = [f"{accepted} site{'s' * (accepted != 1)}" + f" ({', '.join(notes)})" * bool(notes)]
+        parts += [f"drift {found['client-drift']:.3g}"] if accepted else []
+        parts += [f"{_size(found['bytes-sent'])} down", f"{_size(found['bytes-received'])} up"]
+        parts += [f"{found['seconds']:.1f} s"]
+        own = {name: each for name, each in metrics.items() if not name.startswith("scaffold/")}
+        line = "; ".join(filter(None, [", ".join(parts), in_words(own)]))
+        logger.info("Round %d%s: %s", number, f"/{last}" if last else "", line)
+
+    def guard(self, guarded: bool, settings: Settings) -> None:
+        """Say whether the guard is on and why, when that is news."""
+        if guarded == self._guarded:
+            return
+        self._guarded = guarded
+        if settings.guard != "auto":
+            reason = f"the run has guard={settings.guard}"
+        elif guarded:
+            reason = "the model trains more than one matrix"
+        else:
+            reason = "the model trains one matrix at most"
+        logger.info("The guard is %s: %s.", "on" if guarded else "off", reason)
+        if guarded and not settings.server_momentum and settings.server_optimizer == "sgd":
+            logger.info('A network learns faster with server_momentum="auto", average=True.')
+
+    def _is_new(self, thing: str | tuple[Fault, object]) -> bool:
+        is_new = hash(thing) not in self._said
+        self._said.add(hash(thing))
+        return is_new
+
+
+def in_words(metrics: Mapping[str, Any]) -> str:
+    """The metrics that are single numbers, for one line."""
+    numbers = history.numbers(metrics).items()
+    return printable(", ".join(f"{name} {value:.5g}" for name, value in numbers))
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
