@@ -1,4 +1,4 @@
-"""In a real deployment: kills, a slow site beside one that shuts down, and a 250 MB control."""
+"""In a real deployment: kills, a site that shuts down, a slow one, and a 250 MB control."""
 
 import argparse
 import json
@@ -37,7 +37,9 @@ def model_in(folder: Path) -> np.ndarray:
     return load_file(folder / "checkpoint.safetensors")["model/x"]
 
 
-def undisturbed(config: dict, sits_out: int | None = None) -> np.ndarray:
+def undisturbed(
+    config: dict, sits_out: int | None = None, seconds: dict | None = None
+) -> np.ndarray:
     """The same app in this process, where one reply of "south" may simply not count."""
 
     class Grid(InProcessGrid):
@@ -54,7 +56,7 @@ def undisturbed(config: dict, sits_out: int | None = None) -> np.ndarray:
             "site-dir": folder,
             "state-dir": f"{folder}/run",
         }
-        Grid(client_app.app, SITES, config).serve(server_app.app)
+        Grid(client_app.app, SITES, config, seconds=seconds).serve(server_app.app)
         return model_in(Path(config["state-dir"]))
 
 
@@ -109,6 +111,24 @@ def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> boo
     return report(f"{api}, departure", model_in(folder), undisturbed(config))
 
 
+def quorum(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """One SuperNode takes a minute more, and the rounds go on without it as far as they may."""
+    if api != "message":  # the other API has no quorum
+        return True
+    folder, stall = deployment.home / "quorum", deployment.home / "stall"
+    config = {"api": api, "rounds": 4, "quorum": 0.5, "state-dir": str(folder), "stall": str(stall)}
+    stall.mkdir(exist_ok=True)
+    (stall / "south-1").write_text("0")  # its enrolment takes this one
+    running = pool.submit(deployment.run, APP, config)
+    until(lambda: not (stall / "south-1").exists(), running)
+    (stall / "south-1").write_text("60")
+    running.result()
+    for line in history(folder):
+        seconds = line["metrics"]["scaffold/seconds"]
+        print(f"round {line['round']}: {seconds:.0f} s, {line['accepted']}, late {line['late']}")
+    return report("quorum", model_in(folder), undisturbed(config, seconds={"south": 10}))
+
+
 def large(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     folder = deployment.home / f"large-{api}"
     config = {"api": api, "rounds": 3, "size": 62_500_000, "state-dir": str(folder)}
@@ -128,7 +148,7 @@ def report(name: str, model: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (kills, departure, large)}
+    parts = {each.__name__: each for each in (kills, departure, quorum, large)}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments.add_argument("--apis", nargs="+", choices=APIS, default=APIS)

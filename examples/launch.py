@@ -126,7 +126,7 @@ def kill(processes) -> None:
 
 def show(pattern: str, prefix: str = ""):
     """An `on_line` that prints the lines that match, and SCAFFOLD's warnings."""
-    wanted = re.compile(rf"{pattern}|WARNING.*(?:[Ss]ite|diverg)")
+    wanted = re.compile(rf"{pattern}|WARNING.*(?:[Ss]ite|diverg|Nothing was)")
     return lambda line: wanted.search(line) and print(prefix + line, flush=True)
 
 

@@ -1,5 +1,7 @@
 """`flwr_scaffold.keras.corrected`. `test_keras.py` runs this file once for each back end."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import torch
 from keras import layers, ops, optimizers
 from numpy.testing import assert_allclose
 
+from examples.keras.keras_app import client_app, server_app
 from flwr_scaffold import ScaffoldError, read_site_state
 from flwr_scaffold.clientapp import ScaffoldMod, uncorrected
 from flwr_scaffold.keras import corrected
@@ -200,3 +203,10 @@ def steps_some_variables(site, number, arrays):
 def test_what_cannot_be_corrected_is_named(fit, words):
     with pytest.raises(ScaffoldError, match=words):
         federate(fit, ZERO, 1, sites=1)
+
+
+def test_the_example_learns_every_sites_digits(tmp_path):
+    config = {"controls": True, "rounds": 6, "sites": 3, "learning-rate": 0.05}
+    Federation(client_app.app, 3, config | {"output": str(tmp_path)}).serve(server_app.app)
+    last = json.loads((tmp_path / "history.jsonl").read_text().splitlines()[-1])
+    assert len(last["sites"]) == 3 and last["metrics"]["accuracy"] > 0.5

@@ -3,9 +3,11 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -50,38 +52,37 @@ def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path, monkeyp
     assert not [each for each in others if str(tmp_path) in (each.info["environ"] or {}).values()]
 
 
-def test_an_installed_package_runs_a_copy_of_the_quickstart(tmp_path):
+def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "flwr_scaffold", project / "flwr_scaffold")
     for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
         shutil.copy(ROOT / name, project)
     git = ["git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     check(*git, "init"), check(*git, "add", "."), check(*git, "commit", "-m", "Test")
-    pip = [sys.executable, "-m", "pip"]
-    check(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, project)
-    sources = {"wheel": next(tmp_path.glob("*.whl")), "git": f"git+{project.as_uri()}"}
-    files = {}
-    for name, source in sources.items():
-        installed = tmp_path / name
-        check(*pip, "install", "--no-deps", "--no-compile", "--target", installed, source)
-        paths = filter(Path.is_file, (installed / "flwr_scaffold").rglob("*"))
-        files[name] = {path.relative_to(installed): path.read_bytes() for path in paths}
-    shutil.rmtree(project)
-    assert files["wheel"] == files["git"]  # so one run stands for both
-    assert Path("flwr_scaffold/py.typed") in files["wheel"]
+    requirement = f"flwr-scaffold @ git+{project.as_uri()}"
 
-    app = shutil.copytree(ROOT / "examples" / "quickstart", tmp_path / "app")
-    for half in app.glob("quickstart/*_app.py"):  # fail if the checkout's package were used
-        guard = (
-            f"\nimport flwr_scaffold\nassert flwr_scaffold.__file__.startswith({str(installed)!r})"
-        )
-        half.write_text(half.read_text() + guard)
-    search = os.pathsep.join(filter(None, [str(installed), os.getenv("PYTHONPATH")]))
-    with Flower(PYTHONPATH=search) as flower:
-        # As a user has it, with Flower syncing the app's dependencies.
+    # uv, which comes with Flower, shares its downloads with the one that Flower runs.
+    settings = {"UV_CACHE_DIR": str(tmp_path / "cache"), "UV_NATIVE_TLS": "1", "PYTHONPATH": ""}
+    uv, bare = [sys.executable, "-m", "uv"], tmp_path / "bare"
+    environment = {**os.environ, **settings, "VIRTUAL_ENV": str(bare)}
+    check(*uv, "venv", "--python", sys.executable, bare, env=environment)
+    check(*uv, "pip", "install", f"flwr[simulation]=={version('flwr')}", env=environment)
+
+    app = shutil.copytree(ROOT / "examples" / "sensors", tmp_path / "app")
+    listed = (app / "pyproject.toml").read_text().replace('["flwr>', f'["{requirement}", "flwr>')
+    (app / "pyproject.toml").write_text(listed)
+    with Flower(PATH=f"{bare / 'bin'}{os.pathsep}{os.environ['PATH']}", **settings) as flower:
         del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
-        flower.run(app, {"rounds": 5, "output": str(tmp_path)}, 20)
-    assert json.loads((tmp_path / "scaffold.json").read_text())[-1] > 0.8
+        log = flower.run(app, {"rounds": 10}, 4)
+    assert "flwr-scaffold" in re.search("Installed: .*", log)[0]
+    assert float(re.search(r"round 10: (\S+)", log)[1]) < 0.05
+
+    # A SuperNode installs nothing by itself, so its operator does.
+    check(*uv, "pip", "install", requirement, env=environment)
+    check(
+        bare / "bin/python", "-c", "import flwr_scaffold.clientapp", cwd=tmp_path, env=environment
+    )
+    assert list(bare.glob("lib/*/site-packages/flwr_scaffold/py.typed"))
 
 
 def test_the_mod_trains_resumes_and_fails_aloud(tmp_path):

@@ -2,7 +2,10 @@
 
 import json
 import random
+import re
+import shutil
 import tomllib
+import zipfile
 from importlib import import_module
 from pathlib import Path
 
@@ -13,9 +16,11 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from flwr.cli.build import build
 
 from examples.fashion.fashion import data
 from examples.lora.lora_app import texts
+from examples.slow import demo as slow
 
 from .federation import Federation, train
 
@@ -33,6 +38,29 @@ def load(name, sites=None, **overrides):
     sites = sites or config["sites"]
     federation = Federation(client, sites, config)
     return federation, lambda: federation.serve(server)
+
+
+@pytest.mark.parametrize("name", sorted(each.parent.name for each in EXAMPLES.glob("*/demo.py")))
+def test_a_copy_of_each_example_is_a_whole_bundle(name, tmp_path, monkeypatch):
+    app = shutil.copytree(EXAMPLES / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    build(app)
+    with zipfile.ZipFile(next(tmp_path.glob("*.fab"))) as bundle:
+        assert "fab-format-version = 1" in bundle.read("pyproject.toml").decode()
+        code = {each: bundle.read(each).decode() for each in bundle.namelist() if ".py" in each}
+    assert {str(each.relative_to(app)) for each in app.glob("*/*.py")} <= code.keys()
+    assert not [
+        each
+        for each in code
+        if "/" in each and "examples" in re.findall(r"(?:from|import) (\w+)", code[each])
+    ]
+
+
+def test_with_slow_sites_only_ours_learns_their_digits_in_time():
+    config = tomllib.loads((EXAMPLES / "slow/pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    config = config["config"] | {"rounds": 20, "sites": 8, "slow-sites": 2}
+    ours, theirs = (slow.curve(config | {"controls": each}) for each in (True, False))
+    assert ours[0][-1] == theirs[0][-1] == 40 and ours[1][-1] > theirs[1][-1] + 0.05
 
 
 def test_the_guard_keeps_the_gain_on_the_digits(caplog):

@@ -39,6 +39,7 @@ def main(grid, context):
         ServerApp(server_fn=lambda _: components)(grid, context)
         return
     shared |= {"fraction_train": cohort / config["sites"], "min_available_nodes": config["sites"]}
+    ours["quorum"] = config["quorum"]
     strategy = Scaffold(**ours | shared) if config["api"] == "message" else FedAvg(**shared)
     strategy.start(grid, ArrayRecord({"x": Array(x)}), config["rounds"], evaluate_fn=stamp)
     print(f"memory: {held_by(strategy)} {psutil.Process().memory_info().rss}")
