@@ -45,10 +45,12 @@ class Case:
     kind: str  # "slow", "night", "seldom" or "fewer steps"
     length: int  # in units of time
     quorum: float = 1.0
+    warm_start: bool = False  # under `correct_drift`, in place of the mod
 
 
 CASES = {
     "digits": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75),
+    "digits-warm": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75, warm_start=True),
     "slow-100": Case("network", 100, 10, 30, "slow", 200, quorum=0.7),
     "slow-10": Case("network", 10, 10, 3, "slow", 200, quorum=0.7),
     "night": Case("network", 100, 10, 50, "night", 96),
@@ -99,7 +101,8 @@ def run(name: str, method: str, rate: float, seed: int, folder: str) -> dict[str
     case, random = CASES[name], np.random.default_rng(seed)
     task, test = make_task(case, rate, seed, folder)
     seconds = [SLOW if case.kind == "slow" and is_odd(case, k) else 1 for k in range(case.sites)]
-    grid = InProcessGrid(task.app(ScaffoldMod(anchors="off")), case.sites, seconds=seconds)
+    app = task.app_with_init() if case.warm_start else task.app(ScaffoldMod(anchors="off"))
+    grid = InProcessGrid(app, case.sites, seconds=seconds)
     away: dict[int, Any] = {}
     models: dict[float, ArrayRecord] = {}  # by the time at which the server had each
 

@@ -198,19 +198,22 @@ class InProcessGrid(Grid):
         with self._lock:
             for message in pushed:
                 node = message.metadata.dst_node_id
-                ready = max(now, self._free_at.get(node, now)) + self._duration(message)
+                reply = self._answer(message)
+                ready = max(now, self._free_at.get(node, now)) + self._duration(message, reply)
                 self._free_at[node] = ready
-                if reply := self._answer(message):
+                if reply:
                     self._answers[message.metadata.message_id] = _Answer(node, reply, ready)
         return [message.metadata.message_id for message in pushed]
 
-    def _duration(self, message: Message) -> float:
-        """Enrolment takes no time, nor does an exchange of keys."""
+    def _duration(self, message: Message, reply: Message | None) -> float:
+        """An exchange of keys takes no time, nor does an enrolment that measures no gradient."""
         site = self._sites.get(message.metadata.dst_node_id)
         if not self._seconds_of or site is None:
             return 0.0
-        task = wire.task_in(message.content)
-        if task == "enrol" or (compatibility.is_stage(message.content) and not task):
+        task = wire.text_in(message.content, "task")
+        init = reply and reply.has_content() and wire.text_in(reply.content, "init")
+        is_for_keys = compatibility.is_stage(message.content) and not task
+        if is_for_keys or (task == "enrol" and init != "gradient"):
             return 0.0
         seconds: object = self._seconds_of(site)
         if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):

@@ -64,9 +64,9 @@ def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_pa
     # uv, which comes with Flower, shares its downloads with the one that Flower runs.
     settings = {"UV_CACHE_DIR": str(tmp_path / "cache"), "UV_NATIVE_TLS": "1", "PYTHONPATH": ""}
     uv, bare = [sys.executable, "-m", "uv"], tmp_path / "bare"
-    environment = {**os.environ, **settings, "VIRTUAL_ENV": str(bare)}
+    environment, install = {**os.environ, **settings}, [*uv, "pip", "install", "--python", bare]
     check(*uv, "venv", "--python", sys.executable, bare, env=environment)
-    check(*uv, "pip", "install", f"flwr[simulation]=={version('flwr')}", env=environment)
+    check(*install, f"flwr[simulation]=={version('flwr')}", env=environment)
 
     app = shutil.copytree(ROOT / "examples" / "sensors", tmp_path / "app")
     listed = (app / "pyproject.toml").read_text().replace('["flwr>', f'["{requirement}", "flwr>')
@@ -75,10 +75,11 @@ def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_pa
         del flower.environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
         log = flower.run(app, {"rounds": 10}, 4)
     assert "flwr-scaffold" in re.search("Installed: .*", log)[0]
-    assert float(re.search(r"round 10: (\S+)", log)[1]) < 0.05
+    first, last = (float(re.search(rf"round {k}: (\S+)", log)[1]) for k in (0, 10))
+    assert last < first / 10
 
     # A SuperNode installs nothing by itself, so its operator does.
-    check(*uv, "pip", "install", requirement, env=environment)
+    check(*install, requirement, env=environment)
     check(
         bare / "bin/python", "-c", "import flwr_scaffold.clientapp", cwd=tmp_path, env=environment
     )

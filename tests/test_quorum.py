@@ -299,3 +299,8 @@ def test_flowers_fedavg_waits_on_the_simulated_clock_too():
 def test_wrong_seconds_are_named(seconds, words):
     with pytest.raises(ValueError, match=words):
         run(timed(seconds), 1)
+
+
+def test_a_warm_start_takes_a_sites_time_too():
+    federation = Federation(Q.app("message"), 4, seconds={3: 10})
+    assert series(run(federation, 2), "seconds") == [10 + 1, 9 + 0]

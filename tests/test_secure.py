@@ -204,7 +204,7 @@ def test_joiners_enter_three_at_a_time_and_a_leaver_leaves_c(caplog):
 
     run = run_securely(federation, 5, check, problem.initial)
     assert [each["scaffold/accepted"] for each in run.metrics.values()] == [3, 3, 6, 6, 5]
-    assert caplog.text.count("waiting: Under secure aggregation, sites join 3") == 2
+    assert caplog.text.count("waiting: Under secure aggregation, sites join 3") == 1
 
 
 def test_a_site_that_is_not_finite_drops_out_and_the_rest_go_on(caplog):

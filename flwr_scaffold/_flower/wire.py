@@ -84,11 +84,11 @@ def header(packet: Packet, model_key: str = "arrays") -> str:
     return json.dumps({"format": FORMAT, "names": names, "key": model_key, **packet.model_dump()})
 
 
-def task_in(content: RecordDict) -> str | None:
-    """What an instruction of either API asks for, if it is one of ours."""
+def text_in(content: RecordDict, field: str) -> str | None:
+    """A word in the header of a message of either API, if it is ours and has that field."""
     for key, record in _records(content, ConfigRecord).items():
         if isinstance(text := record.get("header" if key == HEADER else HEADER), str):
-            return found[1] if (found := re.search(r'"task": "(\w+)"', text)) else None
+            return found[1] if (found := re.search(rf'"{field}": "(\w+)"', text)) else None
     return None
 
 
