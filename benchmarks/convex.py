@@ -22,6 +22,7 @@ from .sites import quiet
 METHODS: dict[str, dict[str, Any]] = {
     "SCAFFOLD": {},
     "SCAFFOLD, 4 bits": {"bits": 4},
+    "SCAFFOLD, auto momentum": {"server_momentum": "auto"},
     "FedAvg": {"controls": False},
     "FedAvgM": {"controls": False, "server_momentum": 0.7},
 }
