@@ -171,4 +171,6 @@ def _log_final(result: Result, number: int) -> None:
         ("central evaluation", result.evaluate_metrics_serverapp),
     ):
         if by_round:
-            logger.info("\t%s: %s", kind, in_words(by_round[max(by_round)]))
+            last = by_round[max(by_round)].items()
+            shown = {name: each for name, each in last if each or not name.startswith("scaffold/")}
+            logger.info("\t%s: %s", kind, in_words(shown))

@@ -46,16 +46,17 @@ def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
 
 
 def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
-    """A dot for each site and run, and a ring around each run's worst."""
+    """A dot for each site and run, side by side, and a ring around each run's worst."""
     columns = [run.by_site(metric.name) for run in runs]
     sites = in_natural_order({site for each in columns for site in each})
     for index, values in enumerate(columns):
         heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"
         label = f"spread {spread(values):.3g}" if values else "not recorded"
-        axes.plot(heights, "o", color=colour, markersize=5, label=label)
+        places = [place + 0.15 * (index - (len(runs) - 1) / 2) for place in range(len(sites))]
+        axes.plot(places, heights, "o", color=colour, markersize=5, label=label)
         if (worst := metric.worst(values)) is not None:
-            place = sites.index(worst)
-            axes.plot(place, heights[place], "o", color=colour, markersize=12, fillstyle="none")
+            ring = places[sites.index(worst)], values[worst]
+            axes.plot(*ring, "o", color=colour, markersize=12, fillstyle="none")
     axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
     axes.set(title=f"{printable(metric.name)} by site (the worst is ringed)", xlabel="Site")
     axes.margins(0.05, 0.12)
