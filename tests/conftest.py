@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from .federation import APIS
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
+os.environ.setdefault("KERAS_BACKEND", "torch")
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

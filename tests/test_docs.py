@@ -15,12 +15,15 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord
+from flwr.cli.build import build
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerAppComponents, ServerConfig
 from flwr.serverapp import ServerApp
+from packaging.requirements import Requirement
 
+from flwr_scaffold._cli import main
 from flwr_scaffold.clientapp import ScaffoldMod
 
 from .fedavg import fedavg_app
@@ -29,6 +32,7 @@ from .problems import Quadratic
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")]
+TUTORIAL = ROOT / "docs/tutorial.md"
 Q = Quadratic()
 
 
@@ -36,6 +40,7 @@ def snippets(*languages):
     found = [
         pytest.param(text, id=f"{page.relative_to(ROOT)}:{index}")
         for page in sorted(PAGES)
+        if page != TUTORIAL or "sh" in languages  # its files have a test of their own
         for index, (language, text) in enumerate(fenced(page))
         if language in languages
     ]
@@ -55,13 +60,52 @@ def client_fn(context):
     return Plain().to_client()
 
 
+ZERO = np.zeros((1, 1), np.float32)
+
+
+def examples_of(site):
+    """Ten rows on which a line's squared error is the site's loss in problem Q."""
+    inputs = np.full((10, 1), np.sqrt(Q.curvatures[site] / 2), np.float32)
+    return inputs, inputs * Q.centres[site]
+
+
+def make_keras_model():
+    import keras
+
+    return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+
+
+def make_learner(site):
+    from fastai.basics import SGD, DataLoader, DataLoaders, Learner
+
+    loaders = DataLoaders(
+        DataLoader(list(zip(*examples_of(site), strict=True)), 1), DataLoader([], 1)
+    )
+    model, loss = torch.nn.Linear(1, 1, bias=False), torch.nn.functional.mse_loss
+    return Learner(loaders, model, loss, SGD, lr=0.02)
+
+
+def rows_of(site):
+    random = np.random.default_rng(site)
+    features = random.normal(site / 2 - 0.75, 0.8, (30, 3))
+    return features, (features @ [1, -1, site / 3] + random.logistic(size=30) > 0).astype(float)
+
+
 def readers_own_code():
     """The names that the snippets take for granted."""
     names = {name: getattr(flwr.app, name) for name in flwr.app.__all__}
     given = ClientApp, ServerAppComponents, ServerConfig, client_fn, ndarrays_to_parameters, torch
     names |= {each.__name__: each for each in given}
     names |= {"Net": Q.model, "my_loop": Q.loop, "loss_fn": Q.loss, "weights": [np.zeros(1)]}
-    names["gradients_of"] = lambda arrays, site: [2**site * (arrays[0] - (-3, 1, 2, 5)[site])]
+    names |= {
+        each.__name__: each for each in (examples_of, make_keras_model, make_learner, rows_of)
+    }
+    names["arrays"], names["ROWS_AT_ALL_SITES"] = ArrayRecord(Q.model().state_dict()), 4 * 30
+    names["initial_params"] = {"params": {"line": {"kernel": ZERO}}}
+    names["loss_of"] = lambda tree, row: (
+        (row[0] @ tree["params"]["line"]["kernel"] - row[1]) ** 2
+    )[0]
+    names["train_from"] = lambda arrays, site: [Q.fit_by_hand(site, 0, arrays)[0]["x"]]
     return names | {"load_data": lambda context: Q.loader(site_of(context))}
 
 
@@ -85,7 +129,8 @@ def test_a_conversion_runs_before_and_after(snippet, dropped, end):
 
 
 @snippets("python")
-def test_python_runs(snippet, tmp_path):
+def test_python_runs(snippet, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     audited = Q.federation("numpy-client", anchors="full", state_dir=tmp_path)
     train("numpy-client", audited, Q.initial(), 2)
     context = audited.context(0)
@@ -102,21 +147,66 @@ def test_python_runs(snippet, tmp_path):
         return names["Scheduled"](context, model, loader, Q.loss, Q.optimizer(model)).to_client()
 
     def fit(site, _, arrays):
-        return {"x": names["fit"](arrays, site)[0]}, 1
+        return dict(zip("ab", names["fit"](arrays, site), strict=False)), 1
+
+    modded = Federation(fedavg_app(fit, "numpy-client", [ScaffoldMod()]), 4)
+    if "def estimator_of" in snippet:
+        run = train("numpy-client", modded, {"a": np.zeros((1, 3)), "b": np.zeros(1)}, 40)
+        features, labels = map(np.concatenate, zip(*map(rows_of, range(4)), strict=True))
+        pooled = names["LogisticRegression"](tol=1e-10).fit(features, labels)
+        ours = names["estimator_of"](list(run.final.values()))
+        np.testing.assert_allclose(
+            ours.predict_proba(features), pooled.predict_proba(features), atol=1e-6
+        )
+    elif "def fit" in snippet:
+        assert train("numpy-client", modded, {"a": ZERO}, 16).final["a"] == pytest.approx(
+            47 / 15, abs=1e-3
+        )
+    if "SummaryWriter" in snippet:
+        assert b"federated/loss" in next(tmp_path.glob("tensorboard/events*")).read_bytes()
 
     sites = {
         "def client_fn": ClientApp(names["client_fn"]),
         "class Scheduled": ClientApp(subclass_fn),
-        "def fit": fedavg_app(fit, "numpy-client", [ScaffoldMod()]),
     }
     for app in (app for definition, app in sites.items() if definition in snippet):
         assert train("numpy-client", Federation(app, 4), Q.initial(), 2).total("accepted") == 8
 
 
 @snippets("toml")
-def test_toml_is_what_the_quickstart_runs_with(snippet):
-    quickstart = tomllib.loads((ROOT / "examples/quickstart/pyproject.toml").read_text())
-    assert tomllib.loads(snippet)["project"].items() <= quickstart["project"].items()
+def test_toml_names_the_package_as_the_engine_test_installs_it(snippet):
+    listed = map(Requirement, tomllib.loads(snippet)["project"]["dependencies"])
+    assert {each.name: (each.url or "")[:11] for each in listed} == {
+        "flwr": "",
+        "flwr-scaffold": "git+file://",
+    }
+
+
+def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
+    _, app, change, script, _, command, shown, project, _ = (text for _, text in fenced(TUTORIAL))
+    for hunk in change.split("\n\n"):
+        old, new = ("\n".join(k[1:] for k in hunk.splitlines() if k[0] == sign) for sign in "-+")
+        assert app.count(old) == 1
+        app = app.replace(old, new)
+    monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
+    Path("digits.py").write_text(app), Path("pyproject.toml").write_text(project)
+    exec(script, {})
+    assert main(shlex.split(command)[1:]) == 0 and Path("report.png").exists()
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for row in (line.split() for line in shown.splitlines() if line.startswith(("fedavg", "scaf"))):
+        ours = next(each for each in printed if each[:1] == row[:1])
+        assert float(ours[1]) == pytest.approx(float(row[1]), abs=0.01)
+    build(tmp_path)
+
+
+def test_each_message_that_the_manual_explains_is_one_that_the_package_gives():
+    source = " ".join(path.read_text() for path in ROOT.glob("flwr_scaffold/**/*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)  # a message may be broken over lines
+    rows = re.findall(r"^\| (`[^|]*) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quoted = [
+        each for row in rows for each in re.findall("`(.*?)`", row) if "scaffold/" not in each
+    ]
+    assert len(quoted) > 15 and [each for each in quoted if each not in source] == []
 
 
 @cache
@@ -134,6 +224,9 @@ def test_commands_exist_and_take_the_arguments_shown(snippet):
         program, *arguments = shlex.split(line, comments=True)
         if program == "pip":
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            if name := re.match(r"(\S+) @ git\+", arguments[1]):
+                assert name[1] == project["name"]
+                continue
             extras = map(project["optional-dependencies"].get, re.findall(r"\w+", arguments[1]))
             assert "flwr[simulation]" in itertools.chain(*extras)  # it must be enough to simulate
             continue

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.engine
+
 LATE_IMPORT = """
 import sys
 import numpy as np
