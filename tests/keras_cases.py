@@ -1,11 +1,13 @@
 """`flwr_scaffold.keras.corrected`. `test_keras.py` runs this file once for each back end."""
 
 import json
+import weakref
 
 import keras
 import numpy as np
 import pytest
 import torch
+from flwr.clientapp.mod import LocalDpMod
 from keras import layers, ops, optimizers
 from numpy.testing import assert_allclose
 
@@ -157,10 +159,43 @@ def test_uncorrected_steps_stay_out_of_the_control():
     assert federate(fit, ZERO, 2, sites=2)[0].strategy.control["0"] == 0.5
 
 
-def test_noise_on_the_returned_weights_is_warned_of(caplog):
+@pytest.mark.parametrize("then", ["noise", "a plain optimiser", "an earlier step"])
+def test_a_change_after_the_last_corrected_step_is_warned_of(then, caplog):
+    def fit(site, number, arrays):
+        early = fit_q(model := line(corrected("sgd")), site, arrays)
+        last = fit_q(model, site, early)
+        if then == "a plain optimiser":
+            model.compile("sgd", "mse")
+            return fit_q(model, site, last)
+        model.set_weights([last[0] - 0.3] if then == "noise" else early)
+        return model.get_weights()
+
+    federate(fit, ZERO, 1, sites=1)
+    assert ("changed after the last corrected step" in caplog.text) == (then != "an earlier step")
+
+
+def test_flowers_dp_mods_are_refused():
     model = line(corrected("sgd"))
-    federate(lambda site, _, arrays: [fit_q(model, site, arrays)[0] + 0.3], ZERO, 1, sites=1)
-    assert "The control is not protected" in caplog.text
+
+    def fit(site, number, arrays):
+        return {"0": fit_q(model, site, arrays)[0]}, 1
+
+    app = fedavg_app(fit, mods=[ScaffoldMod(), LocalDpMod(1, 0.01, 1, 1e-5)])
+    with pytest.raises(ScaffoldError, match="LocalDpMod would corrupt"):
+        train("message", Federation(app, 1), ZERO, 1)
+
+
+def test_a_model_that_is_thrown_away_is_not_kept_alive():
+    made = []
+
+    def fit(site, number, arrays):
+        variable, optimizer = keras.Variable(arrays[0]), corrected("sgd")
+        optimizer.apply([ops.ones((1, 1))], [variable])
+        made.append(weakref.ref(optimizer))
+        return [variable.numpy()]
+
+    federate(fit, ZERO, 4, sites=1)
+    assert [each() for each in made[:2]] == [None, None]
 
 
 def test_a_model_with_a_corrected_optimiser_can_be_saved(tmp_path):
@@ -185,6 +220,10 @@ def restores_all_of_the_optimiser(site, number, arrays):
     return fit_q(model, site, arrays)
 
 
+def never_ends_an_accumulation(site, number, arrays):
+    return fit_q(line(corrected(optimizers.SGD(gradient_accumulation_steps=99))), site, arrays)
+
+
 def steps_some_variables(site, number, arrays):
     variables, optimizer = [keras.Variable(arrays[0]), keras.Variable([1.0])], corrected("sgd")
     optimizer.build(variables)
@@ -197,6 +236,7 @@ def steps_some_variables(site, number, arrays):
         (forgets_the_line, r"model.compile\(corrected\(optimizer\)"),
         (forgets_the_weights, "Call set_weights before fit"),
         (restores_all_of_the_optimiser, "overwrote the optimiser's variables"),
+        (never_ends_an_accumulation, "took no step that counts"),
         (steps_some_variables, "compile the model again"),
     ],
 )

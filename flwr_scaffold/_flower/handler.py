@@ -159,7 +159,7 @@ def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
     def watch_keras() -> None:
         from .._keras.matching import KerasMatcher
 
-        correctors.append(matcher := KerasMatcher(correction))
+        correctors.append(matcher := KerasMatcher(correction, _refuse_inner_mods))
         stack.enter_context(matcher.watching())
 
     with ExitStack() as stack:

@@ -8,12 +8,12 @@ after accumulation, unscaling and clipping, and an optimiser's own list of varia
 import math
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -25,8 +25,18 @@ from .._core.errors import ScaffoldError
 Tensor = Any
 Variable = Any
 
+
+class Round(Protocol):
+    """What a round under the mod is told by the optimisers in its handler."""
+
+    def built(self, corrector: "Corrector") -> None: ...
+
+    def applying(self) -> None:
+        """A step is being taken, or traced."""
+
+
 built: "weakref.WeakSet[Corrector]" = weakref.WeakSet()
-on_build: "ContextVar[Callable[[Corrector], None] | None]" = ContextVar("on_build", default=None)
+current_round: ContextVar[Round | None] = ContextVar("round", default=None)
 
 
 @dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Recorded:
     steps: int
     gates: float  # Σ t
     sums: list[NDArray]  # Σ γ
-    starts: list[NDArray]  # a `sample` of the variable before the first step
+    paths: list[NDArray]  # a `sample` in three rows: before the first step, lowest and highest
 
 
 class Corrector:
@@ -70,20 +80,27 @@ class Corrector:
             self._add_state(variables)
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        """Note where the variables start, before weight decay can move them."""
+        """Around a step: note where the variables start, and how far they go."""
+        if round := current_round.get():
+            round.applying()
         if trainable_variables is not None and not self._optimizer.built:
             self.build(trainable_variables := list(trainable_variables))
-        if self.variables and any(each is not None for each in grads):
-            given = trainable_variables or self._optimizer._trainable_variables
-            # A missing gradient is a zero gradient, which still needs its correction.
-            grads = [
-                ops.zeros(variable.shape, variable.dtype) if each is None else each
-                for each, variable in zip(grads, given, strict=True)
-            ]
-            starts = ops.cond(self._has_started > 0, lambda: self._starts * 1, self._samples)
-            self._starts.assign(starts)
-            self._has_started.assign(1)
+        if not self.variables or all(each is None for each in grads):
+            self._apply(grads, trainable_variables)
+            return
+        given = trainable_variables or self._optimizer._trainable_variables
+        # A missing gradient is a zero gradient, which still needs its correction.
+        grads = [
+            ops.zeros(variable.shape, variable.dtype) if each is None else each
+            for each, variable in zip(grads, given, strict=True)
+        ]
+        starts = ops.cond(self._has_started > 0, lambda: self._starts * 1, self._samples)
+        self._starts.assign(starts)
+        self._has_started.assign(1)
         self._apply(grads, trainable_variables)
+        now = self._samples()
+        self._lowest.assign(ops.minimum(self._lowest, now))
+        self._highest.assign(ops.maximum(self._highest, now))
 
     def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
         key = self._optimizer._var_key
@@ -117,6 +134,8 @@ class Corrector:
         self._unguarded.assign(float(not size))
         for each in self._sums, self._totals, self._has_started:
             each.assign(np.zeros(each.shape, self._dtype))
+        self._lowest.assign(np.full(self._lowest.shape, np.inf, self._dtype))
+        self._highest.assign(np.full(self._highest.shape, -np.inf, self._dtype))
         self._round_mark = float(1 + secrets.randbits(23))
         self._mark.assign(self._round_mark)
 
@@ -138,7 +157,8 @@ class Corrector:
             total.reshape(each.shape) for total, each in zip(sums, self.variables, strict=True)
         ]
         ends = list(accumulate(map(len, self._places)))
-        return Recorded(round(steps), gates, shaped, np.split(values_of(self._starts), ends[:-1]))
+        paths = np.stack([values_of(each) for each in (self._starts, self._lowest, self._highest)])
+        return Recorded(round(steps), gates, shaped, np.split(paths, ends[:-1], axis=1))
 
     def _add_state(self, variables: Sequence[Variable]) -> None:
         self.variables = [v for v in variables if not getattr(v, "overwrite_with_gradient", False)]
@@ -158,13 +178,15 @@ class Corrector:
         self._counts = add("counts")  # 1 in a round, and 0 outside it or in `uncorrected()`
         self._sums = add("sums", sum(sizes))
         self._totals = add("totals", 2)  # K and Σ t
-        self._starts = add("starts", sum(map(len, self._places)))
+        self._starts, self._lowest, self._highest = (
+            add(name, sum(map(len, self._places))) for name in ("starts", "lowest", "highest")
+        )
         self._has_started = add("has_started")
         self._mark = add("mark")  # shows that the others are still this round's
         built.add(self)
-        if tell_round := on_build.get():
+        if round := current_round.get():
             with _outside_the_graph():
-                tell_round(self)
+                round.built(self)
 
     def _samples(self) -> Tensor:
         pairs = zip(self.variables, self._places, strict=True)

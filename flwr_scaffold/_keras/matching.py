@@ -4,9 +4,10 @@ A compiled step cannot ask, so each variable is given a name ahead of its steps.
 over, its values before the first step and after the last show whether that name was right.
 """
 
+import gc
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -16,8 +17,9 @@ from .._core.algorithm import Arrays, NDArray, cast_like, sample
 from .._core.errors import ScaffoldError
 from .._core.storage import fingerprint
 from .._site import notices, pause
+from .._site.path import Path
 from .._site.training import Correction, LocalResult
-from .corrector import Corrector, Recorded, Variable, built, on_build, values_of
+from .corrector import Corrector, Recorded, Variable, built, current_round, values_of
 
 _LAST_NAME = "_scaffold_name"  # on a variable, for a model that is kept between rounds
 
@@ -29,14 +31,21 @@ class _Trained:
     variable: Variable
     total: NDArray
     steps: int
-    starts: list[NDArray] = field(default_factory=list)
+    paths: list[NDArray] = field(default_factory=list)  # one for each optimiser
+
+    def has_strayed(self, returned: NDArray) -> bool:
+        """Whether the returned array lies outside all that its corrected steps have passed."""
+        points = np.concatenate(self.paths)
+        path = Path(points[:-1], points[1:])
+        return path.is_finite and path.has_strayed(sample(returned))
 
 
 class KerasMatcher:
     """Gives every corrected optimiser this round's correction, and reads back what it recorded."""
 
-    def __init__(self, correction: Correction) -> None:
-        self._correction, self._thread = correction, threading.get_ident()
+    def __init__(self, correction: Correction, on_first_step: Callable[[], None]) -> None:
+        self._correction, self._on_first_step = correction, on_first_step
+        self._thread, self._has_applied = threading.get_ident(), False
         self._correctors: list[Corrector] = []
         self._given: dict[int, str | None] = {}  # by a variable's id: whose correction it gets
         self._recorded: list[tuple[Corrector, Recorded]] = []
@@ -48,19 +57,34 @@ class KerasMatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        if len(built) > 1:  # a model that was thrown away lingers in a cycle, and must not be kept
+            gc.collect()
         for corrector in list(built):
             self._take_on(corrector, may_be_loaded=False)
-        token = on_build.set(lambda corrector: self._take_on(corrector, may_be_loaded=True))
+        token = current_round.set(self)
         pause.listeners.append(self._follow_pause)
         try:
             yield
             found = ((each, each.recorded()) for each in self._correctors)
             self._recorded = [(each, recorded) for each, recorded in found if recorded]
+            if self._has_applied and not self._recorded and self._correction.enabled:
+                raise ScaffoldError(
+                    "The Keras optimiser took no step that counts. Check that loss scaling does "
+                    "not skip every step, and that a round has enough batches to accumulate."
+                )
         finally:
             pause.listeners.remove(self._follow_pause)
-            on_build.reset(token)
+            current_round.reset(token)
             while self._correctors:
                 self._correctors.pop().count_steps(False)
+
+    def built(self, corrector: Corrector) -> None:
+        self._take_on(corrector, may_be_loaded=True)
+
+    def applying(self) -> None:
+        if not self._has_applied:
+            self._on_first_step()
+        self._has_applied = True
 
     def result(self, returned: Arrays) -> LocalResult:
         """What was trained, under the names of the arrays that the handler returned."""
@@ -142,7 +166,7 @@ class KerasMatcher:
         for each in self._trained():
             variable, given = each.variable, self._given[id(each.variable)]
             ends = by_end[fingerprint(values_of(variable).astype(np.float32))]
-            starts = [k for start in each.starts for k in self._starting_as(variable, start)]
+            starts = [k for path in each.paths for k in self._starting_as(variable, path[0])]
             free = [name for name in starts if name not in named]
             candidates = [name for name in free if name in ends] or free
             name = given if given in candidates else next(iter(candidates), None)
@@ -152,19 +176,19 @@ class KerasMatcher:
             if name is not None:
                 named[name] = each
                 setattr(variable, _LAST_NAME, name)
-                if name not in ends:
-                    self._correction.note(notices.ALTERED)
+                if each.has_strayed(returned[name]):
+                    self._correction.note(notices.KERAS_STRAYED)
         return named
 
     def _trained(self) -> list[_Trained]:
         found: dict[int, _Trained] = {}
         for corrector, recorded in self._recorded:
-            parts = zip(corrector.variables, recorded.sums, recorded.starts, strict=True)
-            for variable, total, start in parts:
+            parts = zip(corrector.variables, recorded.sums, recorded.paths, strict=True)
+            for variable, total, path in parts:
                 each = found.setdefault(id(variable), _Trained(variable, np.zeros_like(total), 0))
                 each.total += total
                 each.steps += recorded.steps
-                each.starts.append(start)
+                each.paths.append(path)
         return list(found.values())
 
     def _check(self, given: str | None, name: str | None) -> None:

@@ -22,6 +22,11 @@ ALTERED = (
     f"{_UNPROTECTED}: the returned arrays were changed after the last step, as noise or clipping "
     f"would change them, but the server also gets the mean of the raw gradients. {_PROTECT}"
 )
+KERAS_STRAYED = (
+    f"{_UNPROTECTED}, or is incomplete: the weights changed after the last corrected step. If "
+    "another optimiser trains them, compile with corrected(optimizer) there too. Noise or clipping "
+    "must act on the gradients, since the server also gets their mean."
+)
 MOVING_MASK = (
     "The weights that have a gradient change from round to round, as under a moving mask. A "
     "control corrects only those of the site's last round, so the rest drift as under FedAvg. "
