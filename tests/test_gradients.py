@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections import OrderedDict, namedtuple
+from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,6 +130,26 @@ def test_a_tree_comes_back_as_it_was_with_each_leaf_corrected(name):
 def test_a_tree_that_fits_in_two_ways_is_refused(tree, order):
     with pytest.raises(ScaffoldError, match=r"could belong to the array '.' or to '.'"):
         run_on(tree, order, shapes={"p": (2,), "q": (2,)})
+
+
+@pytest.mark.parametrize("wrap", [np.array, lambda g: deque([np.array(g)]), lambda g: [tuple(g)]])
+def test_a_bare_array_any_sequence_and_plain_numbers_are_trees_too(wrap):
+    def fit(site, number, arrays):
+        gradient = np.ravel(correct_gradients(wrap([site, 1.0])))
+        return {"x": arrays[0] - gradient}, 1
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2)
+    run = train("message", federation, {"x": np.zeros(2)}, 2)
+    assert list(run.strategy.control["x"]) == [0.5, 1] and list(run.final["x"]) == [-1, -2]
+
+
+def test_nothing_but_none_is_not_fedavg_in_silence():
+    def fit(site, number, arrays):
+        correct_gradients([None])
+        return {"x": arrays[0] + 1}, 1
+
+    with pytest.raises(ScaffoldError, match="given no gradient"):
+        train("message", Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 1), {"x": np.ones(1)}, 1)
 
 
 def test_inside_jit_it_says_where_it_belongs():

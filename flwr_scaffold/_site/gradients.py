@@ -12,6 +12,8 @@ from .._core.errors import ScaffoldError
 from . import notices, trees
 from .training import Correction, LocalResult
 
+_NO_GRADIENT = "correct_gradients was given no gradient. Call it after the backward pass."
+
 
 class OnHost:
     """The few operations that differ between array libraries. JAX's arrays pass through NumPy."""
@@ -90,6 +92,8 @@ class GradientCorrector:
 
     def result(self, returned: dict[str, NDArray]) -> LocalResult:
         correction, model = self._correction, self._correction.model
+        if not self._sums:
+            raise ScaffoldError(_NO_GRADIENT)
         sums = {name: self._library.to_numpy(total) for name, total in self._sums.items()}
         for name, each in self._corrections.items():
             # It has had no gradient, and has moved by its correction alone. Otherwise it rests.
@@ -111,7 +115,7 @@ class GradientCorrector:
         if (form := tuple(shapes.items())) not in self._names:
             self._names[form] = trees.match(shapes, self._correction.model) if shapes else {}
         if not self._names[form]:
-            raise ScaffoldError("correct_gradients was given no gradient.")
+            raise ScaffoldError(_NO_GRADIENT)
         return self._names[form]
 
     def _record(self, names: Collection[str], draws: dict[str, Any], example: Any) -> None:

@@ -5,7 +5,6 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from numbers import Number
 from typing import Any
 
 from .._core.algorithm import Arrays
@@ -25,7 +24,8 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ())
             (same_kind := copy.copy(tree)).update(new)
             return same_kind
         return type(tree)(new)  # type: ignore[call-arg]
-    if isinstance(tree, list | tuple) and not (path and _is_numbers(tree)):
+    is_sequence = isinstance(tree, Sequence) and not isinstance(tree, str | bytes)
+    if is_sequence and not (path and _is_numbers(tree)):
         fields = getattr(tree, "_fields", None)
         children = [
             map_leaves(function, each, (*path, *_step(index, fields)))
@@ -33,7 +33,7 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ())
         ]
         return type(tree)(*children) if fields else type(tree)(children)
     jax = sys.modules.get("jax")
-    if jax and not isinstance(tree, list | None) and not jax.tree_util.all_leaves([tree]):
+    if jax and not (is_sequence or tree is None) and not jax.tree_util.all_leaves([tree]):
         leaves, structure = jax.tree_util.tree_flatten(tree)  # a class registered with JAX
         return structure.unflatten([function((*path, k), each) for k, each in enumerate(leaves)])
     return function(path, tree)
@@ -69,9 +69,9 @@ def _step(index: int, fields: Sequence[str] | None) -> Path:
 
 
 def _is_numbers(values: Any) -> bool:
-    """Whether this is an array that is written as nested lists."""
-    is_list = isinstance(values, list) and bool(values)
-    return is_list and all(isinstance(each, Number) or _is_numbers(each) for each in values)
+    """Whether this is an array that is written as nested lists or tuples."""
+    is_list = isinstance(values, list | tuple) and bool(values)
+    return is_list and all(type(each) in (int, float) or _is_numbers(each) for each in values)
 
 
 def _shown(path: Path) -> str:
@@ -85,7 +85,7 @@ def _by_name(leaves: Shapes, model: Arrays) -> dict[Path, str]:
         return name.replace("/", ".").removeprefix("params.")
 
     keys = {path: _shown(path) for path in leaves}
-    if all(isinstance(path[0], str) and key in model for path, key in keys.items()):
+    if all(path and isinstance(path[0], str) and key in model for path, key in keys.items()):
         return keys
     if all(isinstance(step, int) for path in leaves for step in path):
         return {}
