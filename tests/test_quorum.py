@@ -304,3 +304,15 @@ def test_wrong_seconds_are_named(seconds, words):
 def test_a_warm_start_takes_a_sites_time_too():
     federation = Federation(Q.app("message"), 4, seconds={3: 10})
     assert series(run(federation, 2), "seconds") == [10 + 1, 9 + 0]
+
+
+def test_a_slow_site_that_is_not_sampled_is_not_kept_busy_with_evaluations():
+    federation = timed({3: 10})
+    run(federation, 30, fraction=0.5, quorum=0.5, fraction_evaluate=1.0)
+    kinds = [kind for site, kind, _ in federation.sent if site == 3]
+    assert kinds.count("evaluate") <= 2 < kinds.count("train")
+
+
+def test_a_first_reply_is_no_sign_of_divergence(caplog):
+    done = run(timed([3, 10, 1, 1]), 12, quorum=0.5, fraction=0.5)
+    assert done.total("late") and not warnings_in(caplog)

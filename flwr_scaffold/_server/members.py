@@ -57,7 +57,7 @@ class Members:
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
         self.busy: set[str] = set()  # still working, when the last round ended at its quorum
-        self.behind: set[str] = set()  # still working, when the last round began
+        self.behind: set[str] = set()  # was busy, and has not trained in time since
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
         self._dismissed: set[int] = set()  # nodes of retired sites
@@ -81,7 +81,7 @@ class Members:
         return [site for site in self.present() if not self.sites[site].dormant]
 
     def idle(self) -> list[str]:
-        """The members to evaluate on. One that is behind would be late again, so it trains next."""
+        """The members to evaluate on. One that is behind would be late again, for nothing."""
         return sorted(set(self.awake()) - self.busy - self.behind)
 
     def due(self, server_round: int) -> list[str]:

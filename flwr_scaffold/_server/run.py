@@ -157,7 +157,7 @@ class Run:
         found = report.readings = readings(
             state, report, round.link.traffic, round.link.now() - self._began
         )
-        if report.late_newcomer:
+        if report.has_newcomer and state.settings.quorum < 1:  # as if it had just joined
             self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
         is_decided = state.layout.declared or round.number > 1  # the mod's round 1 is uncorrected

@@ -40,7 +40,7 @@ class Report:
     missed: list[str] = field(default_factory=list)
     rejected: int = 0
     not_enrolled: int = 0  # nodes that were asked to enrol in vain
-    late_newcomer: bool = False  # some site's first reply came late, as if it had just joined
+    has_newcomer: bool = False  # some reply was its site's first
     overflowed: bool = False  # some reply held NaN
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
@@ -59,7 +59,7 @@ class Report:
         self.accepted.append(reply.site)
         if late:
             self.late.append(reply.site)
-            self.late_newcomer |= reply.source == "new"
+        self.has_newcomer |= reply.source == "new"
         self.measure("client-drift", weight, drift)
         self.measure("control-lag", weight, reply.lag)
         self.measure("correction-kept", weight, reply.gate)

@@ -53,7 +53,7 @@ class PlainRound:
         """S of the N sites. Those that are still training keep their places."""
         members, busy = self._state.members, self._busy()
         training = {sent.site for sent in self._in_flight} & busy.keys()
-        members.behind = set() if self._is_last else set(busy)
+        members.behind = set() if self._is_last else members.behind | busy.keys()
         due = members.due(self.number)
         places = max(size(len({*due, *training})), 1) - len(training)
         idle = [site for site in due if site not in busy] if places > 0 else []
@@ -122,6 +122,8 @@ class PlainRound:
         self._tie_votes.add([*update.moves, *reply.buffers], reply.ties)
 
         self._usable.add(reply.site)
+        if not is_late:
+            state.members.behind.discard(reply.site)
         self.report.accept(reply, update.entry.weight, drift, late=is_late)
         # A site that was out of step is sent its control until it shows that it can keep one.
         same_node = state.members.connections[reply.site].node == sent.node
