@@ -188,7 +188,8 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
         old, new = ("\n".join(k[1:] for k in hunk.splitlines() if k[0] == sign) for sign in "-+")
         assert app.count(old) == 1
         app = app.replace(old, new)
-    monkeypatch.chdir(tmp_path), monkeypatch.syspath_prepend(tmp_path)
+    (folder := tmp_path / "digits").mkdir()
+    monkeypatch.chdir(folder), monkeypatch.syspath_prepend(folder)
     Path("digits.py").write_text(app), Path("pyproject.toml").write_text(project)
     exec(script, {})
     assert main(shlex.split(command)[1:]) == 0 and Path("report.png").exists()
@@ -196,7 +197,7 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     for row in (line.split() for line in shown.splitlines() if line.startswith(("fedavg", "scaf"))):
         ours = next(each for each in printed if each[:1] == row[:1])
         assert float(ours[1]) == pytest.approx(float(row[1]), abs=0.01)
-    build(tmp_path)
+    build(folder)
 
 
 def test_each_message_that_the_manual_explains_is_one_that_the_package_gives():

@@ -264,3 +264,14 @@ def test_a_damaged_folder_gives_one_line(damage, tmp_path, capsys):
     DAMAGE[damage](tmp_path)
     assert main(["report", str(tmp_path), "--output", str(tmp_path / "a.png")]) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_an_evaluation_of_the_fast_sites_alone_reaches_no_result(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, quorum in ("a", 1.0), ("b", 0.75):
+        federation = Federation(evaluating("message").app, 4, seconds={0: 10})
+        options = {"quorum": quorum, "fraction_evaluate": 1.0, "timeout": 99, "state_dir": name}
+        train("message", federation, {"x": np.zeros(1)}, 3, **options)
+    assert main(["report", "a", "b", "--lower", "loss"]) == 0
+    *_, ours, note = block(capsys.readouterr().out, "loss (federated)")
+    assert ours[2] in ("3", "never") and note[:2] == ["b:", "2"]

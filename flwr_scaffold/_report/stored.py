@@ -47,6 +47,11 @@ class StoredRun:
                 found[line.round] = sum(values) / len(values)
         return found
 
+    def partial_evaluations(self) -> set[int]:
+        """The rounds whose federated evaluation left sites out, under a quorum."""
+        shares = self.series("federated", "scaffold/evaluated-share")
+        return {number for number, share in shares.items() if share < 1 - 1e-9}
+
     def by_site(self, metric: str) -> dict[str, float]:
         """Each site's value at its latest evaluation."""
         everything = (pair for line in self.lines for pair in line.sites.items())

@@ -39,17 +39,25 @@ def compare(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
         target = finite(metric.of(runs[0]))[-1]
         goal = f"{'>=' if metric.sign > 0 else '<='} {target:.4g}"
         rows = [["run", "final", f"rounds to {goal}", "MB to it", "seconds to it"]]
+        notes = []
         for run in runs:
             series = metric.of(run)
+            # The fast sites alone may well reach a result that the model does not.
+            partial = run.partial_evaluations() if metric.kind == "federated" else set()
+            if partial:
+                notes.append(
+                    f"{run.name}: {len(partial)} evaluations left sites out, and do not count"
+                )
             reached = [k for k, value in series.items() if metric.sign * (value - target) >= 0]
-            costs = ["never", "-", "-"]
+            reached = [number for number in reached if number not in partial]
+            costs = ["-" if partial >= series.keys() else "never", "-", "-"]
             if reached:
                 traffic = run.total(reached[0], "bytes-sent", "bytes-received")
                 megabytes = None if traffic is None else traffic / 1e6
                 seconds = run.total(reached[0], "seconds")
                 costs = [str(reached[0]), _cell(megabytes, ",.2f"), _cell(seconds, ",.1f")]
             rows.append([run.name, _cell(series[max(series)] if series else None), *costs])
-        blocks.append("\n".join([f"{metric.title}: {metric.direction}", *_aligned(rows)]))
+        blocks.append("\n".join([f"{metric.title}: {metric.direction}", *_aligned(rows), *notes]))
     return blocks or ["The first run has no metric to compare by. Give it an evaluate_fn."]
 
 
