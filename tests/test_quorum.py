@@ -316,3 +316,40 @@ def test_a_slow_site_that_is_not_sampled_is_not_kept_busy_with_evaluations():
 def test_a_first_reply_is_no_sign_of_divergence(caplog):
     done = run(timed([3, 10, 1, 1]), 12, quorum=0.5, fraction=0.5)
     assert done.total("late") and not warnings_in(caplog)
+
+
+def test_a_late_reply_from_a_node_that_was_replaced_says_nothing_of_the_new_one(caplog):
+    class Keeping(Federation):
+        """A SuperLink that has not yet noticed that the old node is gone."""
+
+        hidden = None
+
+        def get_node_ids(self):
+            return [node for node in super().get_node_ids() if node != self.hidden]
+
+    def replace(_):
+        federation.hidden = federation.context(3).node_id
+        federation.connect(3)
+
+    federation = Keeping(timed(1).app, 4, seconds={3: 3})
+    done = run(federation, 6, after({1: replace}))
+    assert series(done, "repaired")[5] == 1 and not warnings_in(caplog)
+
+
+def test_the_disk_holds_only_the_rounds_that_busy_sites_were_asked_in():
+    def count(done, number):
+        kept.append(len(done.strategy._run._in_flight._disk.keys()))
+
+    kept = []
+    run(timed({0: 2}), 6, count)
+    assert kept == [0, 1, 0, 1, 0, 1, 0]
+
+
+def test_a_dormant_site_that_is_working_again_is_not_forgotten():
+    federation, away = timed({0: 3}), []
+    events = {
+        3: lambda _: away.append(federation.disconnect(0)),
+        14: lambda _: federation.reconnect(away.pop()),
+    }
+    done = run(federation, 18, after(events), retire_after=12)
+    assert series(done, "dormant")[13:] == [1, 1, 1, 0, 0] and federation.asked(0, "enrol") == [1]
