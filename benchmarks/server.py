@@ -92,13 +92,43 @@ def memory(scratch: Path) -> None:
         print(f"Peak memory, {sites} sites: {peak / large.BYTES:.1f} model copies")
 
 
-def growth(scratch: Path) -> None:
-    def handle(message: Message, context: Context) -> Message:
-        (x,) = message.content.array_records["arrays"].to_numpy_ndarrays()
-        x = x - 0.1 * correct_gradients([x - context.node_config["partition-id"]])[0]
-        content = {"arrays": ArrayRecord([x]), "metrics": MetricRecord({"num-examples": 1})}
-        return Message(RecordDict(content), reply_to=message)
+def handle(message: Message, context: Context) -> Message:
+    (x,) = message.content.array_records["arrays"].to_numpy_ndarrays()
+    x = x - 0.1 * correct_gradients([x - context.node_config["partition-id"]])[0]
+    content = {"arrays": ArrayRecord([x]), "metrics": MetricRecord({"num-examples": 1})}
+    return Message(RecordDict(content), reply_to=message)
 
+
+def secure_memory(scratch: Path, size: int = 2_000_000) -> None:
+    """The peaks of the first round, whose sum is the widest, and of the second."""
+    mod, at_sites = ScaffoldMod(secure_aggregation=True, state_dir=scratch), [0]
+
+    def site(message: Message, context: Context) -> Message:
+        before = tracemalloc.get_traced_memory()[0]
+        tracemalloc.reset_peak()
+        reply = mod(message, context, handle)
+        at_sites.append(tracemalloc.get_traced_memory()[1] - before)
+        return reply
+
+    def show(number: int, _: ArrayRecord) -> None:
+        if not number:
+            return
+        server = max(grid.peak, tracemalloc.get_traced_memory()[1]) / size
+        figures = f"{max(at_sites) / size:.0f} at a site, {server:.0f} at the server"
+        print(f"Secure, {sites} sites, round {number}: bytes a parameter, {figures}")
+        grid.peak, at_sites[:] = 0, [0]
+        tracemalloc.reset_peak()
+
+    small = ArrayRecord([np.ones(1, np.float32)])  # its run imports all that the others need
+    Scaffold(secure_aggregation=True).start(InProcessGrid(site, 3), small, 1)
+    for sites in 3, 6:
+        grid, arrays = Metered(site, sites), ArrayRecord([np.ones(size, np.float32)])
+        tracemalloc.start()
+        Scaffold(secure_aggregation=True).start(grid, arrays, 2, evaluate_fn=show)
+        tracemalloc.stop()
+
+
+def growth(scratch: Path) -> None:
     mod, seconds = ScaffoldMod(), {}
     for sites in 500, 10_000:
         grid, start = Metered(lambda *given: mod(*given, handle), sites), time.perf_counter()
@@ -109,7 +139,7 @@ def growth(scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (aggregation, memory, growth)}
+    parts = {each.__name__: each for each in (aggregation, memory, secure_memory, growth)}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     quiet()

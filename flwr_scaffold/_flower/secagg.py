@@ -49,6 +49,7 @@ class SecureGridLink(GridLink):
             workflow(cast(Grid, _Stages(self, result)), compatibility.workflow_context(strategy))
         except (IndexError, KeyError, TypeError, ValueError) as error:
             result.why_not = f"A reply is malformed ({error!r}). Remove any mod that changes them."
+        result.total = strategy.total()
         for node in result.metric_names:  # one that is lost at unmasking is in the sum
             result.drop_outs.pop(node, None)
         return result
@@ -86,6 +87,7 @@ class _OneSum(FedAvg):
     def __init__(self, proxies: Iterable[ClientProxy], result: SecureSum) -> None:
         super().__init__()
         self._proxies, self._result = proxies, result
+        self._means: list[bytes] = []
 
     def configure_fit(self, *_: Any, **__: Any) -> list[tuple[ClientProxy, FitIns]]:
         return [(proxy, FitIns(Parameters([], wire.NPY), {})) for proxy in self._proxies]
@@ -93,11 +95,19 @@ class _OneSum(FedAvg):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
     ) -> tuple[None, dict[str, Scalar]]:
-        means = map(wire.view, results[0][1].parameters.tensors)
-        total = np.concatenate([np.rint(mean * len(results)) for mean in means])
         names = {proxy.node_id: str(each.metrics["names"]) for proxy, each in results}
-        self._result.total, self._result.metric_names = total, names
+        self._means, self._result.metric_names = results[0][1].parameters.tensors, names
         return None, {}
+
+    def total(self) -> NDArray | None:
+        """The sum, if there is one. Ask once the workflow has let go of its own copies."""
+        if not self._means:
+            return None
+        total = np.concatenate(list(map(wire.view, self._means)))
+        self._means.clear()
+        total *= len(self._result.metric_names)
+        np.rint(total, out=total)
+        return total
 
 
 def answer_stage(
