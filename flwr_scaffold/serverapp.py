@@ -150,7 +150,7 @@ class Scaffold(MessageStrategy):
     def _evaluate_centrally(self, number: int, result: Result, evaluate: EvaluateFn | None) -> None:
         if evaluate and (metrics := evaluate(number, result.arrays)) is not None:
             logger.info("Round %d, central evaluation: %s", number, in_words(metrics))
-            self._run.record(number, "central", metrics)
+            self._run.journal.record(number, "central", metrics)
             result.evaluate_metrics_serverapp[number] = metrics
 
     @contextmanager

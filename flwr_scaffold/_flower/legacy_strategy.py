@@ -161,7 +161,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             return None
         with run.locked():
             if result := super().evaluate(server_round, parameters):
-                run.record(server_round, "central", {"loss": result[0], **result[1]})
+                run.journal.record(server_round, "central", {"loss": result[0], **result[1]})
         return result
 
     def configure_evaluate(
@@ -197,7 +197,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             run.log.warn_once(f"Evaluation failed: {printable(reason)}")
         by_node = {proxy.node_id: {"loss": each.loss, **each.metrics} for proxy, each in results}
         loss, metrics = aggregate(server_round, results, failures)
-        run.record_evaluation(server_round, {"loss": loss, **metrics} if results else {}, by_node)
+        together = {"loss": loss, **metrics} if results else {}
+        run.journal.record_evaluation(server_round, together, by_node, run.state.members)
         self._end_round(server_round, self._arrays)
         return loss, metrics
 

@@ -136,7 +136,9 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         replies: Iterable[Message],
     ) -> MetricRecord | None:
         """Run `aggregate_evaluate`, which a subclass may have overridden, and keep its metrics."""
-        run, replies = self._run, list(replies)
+        if not (run := self._opened):
+            return aggregate(server_round, replies)
+        replies = list(replies)
         by_node = {
             each.metadata.src_node_id: wire.metrics_in(each.content)
             for each in replies
@@ -147,7 +149,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         metrics = aggregate(server_round, replies)
         if metrics is not None and self._settings.quorum < 1:
             metrics["scaffold/evaluated-share"] = run.share_of(by_node)
-        run.record_evaluation(server_round, metrics or {}, by_node)
+        run.journal.record_evaluation(server_round, metrics or {}, by_node, run.state.members)
         if not self._mailbox:  # another loop does not show us its central evaluation
             self._end_round(server_round, self._result)
         return metrics

@@ -129,7 +129,7 @@ class StrategyBase(ABC, Generic[M]):
     def _end_round(self, number: int, model: Callable[[], object]) -> None:
         """Call `on_round`, if this round was trained."""
         if self._on_round and self._run.resumed < number == self._run.state.round:
-            self._on_round(number, dict(self._run.latest), model())
+            self._on_round(number, dict(self._run.journal.latest), model())
 
     def _result(self) -> M:
         """The model that users get."""

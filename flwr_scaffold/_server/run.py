@@ -14,8 +14,8 @@ from .._core.layout import Layout
 from .._core.messages import TrainReply
 from .._core.storage import digest
 from .members import Members, sample
-from .reported import history
 from .reported.alarm import DivergenceAlarm
+from .reported.journal import Journal
 from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
@@ -72,8 +72,7 @@ class Run:
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
-        self.log = Log()
-        self.latest: dict[str, float] = {}  # all the metrics of the last round, for `on_round`
+        self.log, self.journal = Log(), Journal(self._folder)
 
     def locked(self) -> AbstractContextManager[None]:
         """A block in which no other run can use the folder."""
@@ -118,7 +117,6 @@ class Run:
                 "without a wrapper around it, and make a new one for each run."
             )
         self._round_lock.enter_context(self.locked())
-        self.latest = {}
         with self.unlocking_on_error(), self._logging(report):
             self._adopt(model)
             self._wait_for_nodes(link, available)
@@ -181,7 +179,7 @@ class Run:
         if report.accepted:
             self._adopt(model)
         self.round = None
-        self.record(round.number, "train", metrics, **report.outcomes())
+        self.journal.record(round.number, "train", metrics, **report.outcomes())
         self.log.round(round.number, self.last, report, metrics)
         if report.accepted:
             self._last_reply, self._causes = round.number, Counter()
@@ -213,23 +211,6 @@ class Run:
         members = self.state.members.sites
         shares = self.state.shares().items()
         return math.fsum(share for site, share in shares if members[site].node in nodes)
-
-    def record(
-        self, number: int, kind: history.Kind, metrics: Mapping[str, Any], **extra: Any
-    ) -> None:
-        """Keep some metrics for `on_round` and, if the run has a folder, in the history."""
-        self.latest |= history.flat(kind, metrics)
-        if self._folder and (metrics or extra.get("sites")):
-            with self.locked():
-                history.append(self._folder.path, number, kind, metrics, **extra)
-
-    def record_evaluation(
-        self, number: int, metrics: Mapping[str, Any], by_node: Mapping[int, Mapping[str, Any]]
-    ) -> None:
-        """Record a federated evaluation, with each site's own metrics."""
-        members = self.state.members.sites.items()
-        sites = {site: by_node[member.node] for site, member in members if member.node in by_node}
-        self.record(number, "federated", metrics, sites=sites)
 
     def note_config(self, number: int, config: Mapping[str, Any]) -> None:
         """Keep digests of a round's config. If the checkpoint has that round, say what differs."""
