@@ -353,3 +353,9 @@ def test_a_dormant_site_that_is_working_again_is_not_forgotten():
     }
     done = run(federation, 18, after(events), retire_after=12)
     assert series(done, "dormant")[13:] == [1, 1, 1, 0, 0] and federation.asked(0, "enrol") == [1]
+
+
+def test_the_rounds_seconds_add_up_to_the_time_of_the_last_model():
+    federation = timed({3: 10})
+    done = run(federation, 8, fraction_evaluate=1.0)
+    assert done.total("seconds") == federation.clock.now() - 10  # less the last evaluation

@@ -68,7 +68,7 @@ class Run:
         self.stopped = False
         self._in_flight = InFlight()
         self._cohort_size: CohortSize = lambda sites: sites
-        self._began = 0.0  # when the round under way did
+        self._last_step = 0.0  # its time or, before the first, when the nodes were there
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
@@ -120,7 +120,8 @@ class Run:
         with self.unlocking_on_error(), self._logging(report):
             self._adopt(model)
             self._wait_for_nodes(link, available)
-            self._began = link.now()
+            if number == self.resumed + 1:
+                self._last_step = link.now()
             known = len(state.members.sites)
             enrol(state, link, report)
             if len(state.members.sites) > known:
@@ -152,9 +153,10 @@ class Run:
             if round.number == self.resumed + 1:
                 self._insist(round)
         round.step()
-        found = report.readings = readings(
-            state, report, round.link.traffic, round.link.now() - self._began
-        )
+        # Busy sites work during an evaluation too, so its time counts, in the next round.
+        before, self._last_step = self._last_step, round.link.now()
+        found = readings(state, report, round.link.traffic, self._last_step - before)
+        report.readings = found
         if report.has_newcomer and state.settings.quorum < 1:  # as if it had just joined
             self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
