@@ -185,7 +185,7 @@ def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
     assert main(["report", "a", "b", "--lower", "loss"]) == 0
     printed = capsys.readouterr().out
     title, header, first, second = block(printed, "rmse (central)")
-    assert " ".join(title).endswith("lower is better, going by the curve") and "<=" in header
+    assert " ".join(title).endswith("lower is better, inferred from the curve") and "<=" in header
     assert [first[k] for k in (1, 2, 4)] == ["4", "2", "6.0"]
     assert [second[k] for k in (1, 2, 4)] == ["nan", "1", "3.0"]
 

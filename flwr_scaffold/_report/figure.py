@@ -66,8 +66,15 @@ def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
 
 def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:
     everything = [run.series(kind, metric) for run in runs]
-    for series in everything:
-        axes.plot(list(series), list(series.values()), marker=".", markersize=3)
+    for index, (run, series) in enumerate(zip(runs, everything, strict=True)):
+        partial = sorted(run.partial_evaluations() & series.keys()) if kind == "federated" else []
+        whole = {number: value for number, value in series.items() if number not in partial}
+        size = 8 if partial else 3
+        axes.plot(list(whole), list(whole.values()), ".-", color=f"C{index}", markersize=size)
+        if partial:
+            heights = [series[number] for number in partial]
+            axes.plot(partial, heights, ":", color=f"C{index}", label="without the slow sites")
+            axes.legend(fontsize="small")
     values = [value for series in everything for value in finite(series)]
     if not values:
         axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)

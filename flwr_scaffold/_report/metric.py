@@ -29,7 +29,9 @@ class Metric:
         if not self.sign:
             return "the curve is flat, so say which way is better with --higher or --lower"
         word = "higher" if self.sign > 0 else "lower"
-        return f"{word} is better, " + (f"by --{word}" if self.is_stated else "going by the curve")
+        return f"{word} is better, " + (
+            f"by --{word}" if self.is_stated else "inferred from the curve"
+        )
 
     def of(self, run: StoredRun) -> Series:
         return run.series(self.kind, self.name)
