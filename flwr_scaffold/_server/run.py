@@ -45,7 +45,7 @@ class Run:
         if settings.secure_aggregation:
             check_size(model, settings.controls)
         self.sampling = sampling  # FedAvg's arguments, for the record
-        self._folder = settings.state_dir and StateFolder(settings.state_dir)
+        self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self._round_lock = ExitStack()
         with self.locked():
             self.state = State(
