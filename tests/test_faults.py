@@ -220,5 +220,5 @@ def test_a_site_that_cannot_write_still_trains_corrected(api, tmp_path):
 
 def test_a_federation_of_one_duplicated_id_fails(api):
     problem = Quadratic()
-    with pytest.raises(ScaffoldError, match="Give each its own site-id"):
+    with pytest.raises(ScaffoldError, match="each need their own site-id"):
         train(api, problem.federation(api, sites=["same"] * 3), problem.initial(), 1)

@@ -186,7 +186,7 @@ def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
     printed = capsys.readouterr().out
     title, header, first, second = block(printed, "rmse (central)")
     assert " ".join(title).endswith("lower is better, inferred from the curve") and "<=" in header
-    assert [first[k] for k in (1, 2, 4)] == ["4", "2", "6.0"]
+    assert [first[k] for k in (1, 2, 4)] == ["4", "2", "9.0"]  # train, evaluate, train
     assert [second[k] for k in (1, 2, 4)] == ["nan", "1", "3.0"]
 
     title, _, *sites, worst, _, spread = block(printed, "loss by site")
