@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.algorithm import NDArray, control_dtype, squared_norm, zero_control
+from .._core.algorithm import Arrays, NDArray, squared_norm, zero_control
 from .._core.errors import ScaffoldError
 from . import notices, trees
 from .training import Correction, LocalResult
@@ -90,7 +90,7 @@ class GradientCorrector:
 
         return trees.map_leaves(corrected, tree)
 
-    def result(self, returned: dict[str, NDArray]) -> LocalResult:
+    def result(self, returned: Arrays) -> LocalResult:
         correction, model = self._correction, self._correction.model
         if not self._sums:
             raise ScaffoldError(_NO_GRADIENT)
@@ -124,8 +124,8 @@ class GradientCorrector:
             raise ScaffoldError('correct_gradients does not see the anchors. Drop anchors="full".')
         for name, draw in draws.items():
             if name not in self._sums:
-                x = correction.model[name]
-                self._sums[name] = library.beside(np.zeros(x.shape, control_dtype(x)), draw)
+                zeros = zero_control({name: correction.model[name]})[name]
+                self._sums[name] = library.beside(zeros, draw)
             self._sums[name] += draw
         company = hash(frozenset(names))
         for name in names:
