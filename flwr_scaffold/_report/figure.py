@@ -67,7 +67,7 @@ def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
 def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:
     everything = [run.series(kind, metric) for run in runs]
     for index, (run, series) in enumerate(zip(runs, everything, strict=True)):
-        partial = sorted(run.partial_evaluations() & series.keys()) if kind == "federated" else []
+        partial = sorted(run.partial_evaluations(kind) & series.keys())
         whole = {number: value for number, value in series.items() if number not in partial}
         size = 8 if partial else 3
         axes.plot(list(whole), list(whole.values()), ".-", color=f"C{index}", markersize=size)

@@ -47,9 +47,9 @@ class StoredRun:
                 found[line.round] = sum(values) / len(values)
         return found
 
-    def partial_evaluations(self) -> set[int]:
-        """The rounds whose federated evaluation left sites out, under a quorum."""
-        shares = self.series("federated", "scaffold/evaluated-share")
+    def partial_evaluations(self, kind: str) -> set[int]:
+        """The rounds in which a quorum left sites out. Only federated evaluations have any."""
+        shares = self.series(kind, "scaffold/evaluated-share")
         return {number for number, share in shares.items() if share < 1 - 1e-9}
 
     def by_site(self, metric: str) -> dict[str, float]:

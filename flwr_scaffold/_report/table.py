@@ -35,15 +35,17 @@ def describe(run: StoredRun) -> str:
 def compare(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
     """For each metric, each run's final value and what it took to reach the first run's."""
     blocks = []
-    for metric in (each for each in metrics if each.sign and finite(each.of(runs[0]))):
-        target = finite(metric.of(runs[0]))[-1]
+    for metric in metrics:
+        if not (metric.sign and (first := finite(metric.of(runs[0])))):
+            continue
+        target = first[-1]
         goal = f"{'>=' if metric.sign > 0 else '<='} {target:.4g}"
         rows = [["run", "final", f"rounds to {goal}", "MB to it", "seconds to it"]]
         notes = []
         for run in runs:
             series = metric.of(run)
             # The fast sites alone may well reach a result that the model does not.
-            partial = run.partial_evaluations() if metric.kind == "federated" else set()
+            partial = run.partial_evaluations(metric.kind)
             if partial:
                 notes.append(
                     f"{run.name}: {len(partial)} evaluations left sites out, and do not count"
