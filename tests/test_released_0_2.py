@@ -13,7 +13,7 @@ from flwr_scaffold import read_site_state
 
 from .federation import train
 from .problems import Network, Regression, flat
-from .test_released import FIXTURES, assert_same, summarise
+from .released import FIXTURES, assert_same, summarise
 
 RELEASE = FIXTURES / "release-0.2"
 SECURE = {"secure_aggregation": True}

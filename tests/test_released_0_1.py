@@ -5,7 +5,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +15,8 @@ from flwr_scaffold import read_site_state
 from . import reference
 from .federation import APIS, train
 from .problems import Network, Regression, flat
+from .released import FIXTURES, assert_same, summarise
 
-FIXTURES = Path(__file__).parent / "fixtures"
 RELEASE = FIXTURES / "release-0.1"
 CASES = {
     "warm start": (Regression(shuffle=True), {"fraction": 0.5}),
@@ -33,11 +32,6 @@ def run_case(api, case, folder, rounds):
     federation.lose(lambda site, number: (site + number) % 5 == 2)
     options = {"seed": 3, "guard": False, "state_dir": folder, **options}
     return train(api, federation, problem.initial(), rounds, **options)
-
-
-def summarise(run):
-    model = np.concatenate([array.ravel() for array in run.final.values()]).tolist()
-    return {"model": model, "metrics": {str(key): dict(each) for key, each in run.metrics.items()}}
 
 
 def record(scratch):
@@ -58,20 +52,6 @@ def record(scratch):
 
 def recorded(api, case):
     return json.loads((RELEASE / "results.json").read_text())[f"{api}, {case}"]
-
-
-def assert_same(run, expected, problem):
-    rounding = 1e-4 if isinstance(problem, Network) else 1e-11
-    found = summarise(run)
-    assert_allclose(found["model"], expected["model"], rtol=rounding, atol=rounding)
-    assert found["metrics"].keys() == expected["metrics"].keys()
-    for number, metrics in expected["metrics"].items():
-        # A header's length is part of the traffic, and no result.
-        metrics = {name: each for name, each in metrics.items() if "/bytes-" not in name}
-        shared = {name: found["metrics"][number][name] for name in metrics}
-        silence = "scaffold/rounds-since-heard"
-        assert shared.pop(silence) == metrics.pop(silence)
-        assert shared == pytest.approx(metrics, rel=rounding)
 
 
 @pytest.mark.parametrize("case", CASES)
