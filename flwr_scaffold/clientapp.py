@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from flwr.app import Context, Message, MetricRecord
 
-from ._flower import wire
-from ._flower.compatibility import refuse_rewriters
-from ._flower.handler import correct_gradients
-from ._flower.mod import ScaffoldMod
-from ._flower.store import SiteStore, StateDir
+from ._flower.site.handler import correct_gradients
+from ._flower.site.mod import ScaffoldMod
+from ._flower.site.store import SiteStore, StateDir
+from ._flower.wire import packets
+from ._flower.wire.compatibility import refuse_rewriters
 from ._site.pause import uncorrected
 from ._site.round import check_anchors
 
@@ -46,7 +46,7 @@ def correct_drift(
     from ._torch.session import Session  # the rest of this module works without torch
 
     refuse_rewriters()
-    instruction = wire.from_content(wire.INSTRUCTION, message.content)
+    instruction = packets.from_content(packets.INSTRUCTION, message.content)
     store = SiteStore(context, state_dir)
     check_anchors(anchors, store)
     session = Session(instruction, store, model, optimizer, anchors=anchors)
@@ -71,7 +71,7 @@ class Local:
         values = {**(metrics or {}), "num-examples": num_examples}
         if self.enrolling and not self._session.gives_control:
             values = {}  # the server has no use for them
-        content = wire.Encoder().content(reply)
+        content = packets.Encoder().content(reply)
         content["metrics"] = MetricRecord({name: _plain(value) for name, value in values.items()})
         return Message(content, reply_to=self._message)
 

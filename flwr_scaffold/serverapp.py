@@ -9,10 +9,10 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
 from ._core.errors import ScaffoldError, logger
-from ._flower.mailbox import Mailbox
-from ._flower.message_strategy import MessageStrategy
-from ._flower.strategy import OnRound, showing_settings
-from ._flower.subclasses import refuse_other_strategies
+from ._flower.server.mailbox import Mailbox
+from ._flower.server.message_strategy import MessageStrategy
+from ._flower.server.strategy import OnRound, showing_settings
+from ._flower.server.subclasses import refuse_other_strategies
 from ._server.reported.log import in_words
 from ._server.rounds.plain import PlainRound
 

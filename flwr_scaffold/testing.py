@@ -13,8 +13,8 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
-from ._flower import compatibility, wire
-from ._flower.clock import Clock, SimulatedClock
+from ._flower.server.clock import Clock, SimulatedClock
+from ._flower.wire import compatibility, packets
 
 __all__ = ["InProcessGrid"]
 
@@ -127,7 +127,7 @@ class InProcessGrid(Grid):
         except Exception as error:
             context.state = before
             return compatibility.node_error(error, message)
-        if wire.size(context.state) > _KEPT_STATE:
+        if packets.size(context.state) > _KEPT_STATE:
             context.state = before
         return reply
 
@@ -210,8 +210,8 @@ class InProcessGrid(Grid):
         site = self._sites.get(message.metadata.dst_node_id)
         if not self._seconds_of or site is None:
             return 0.0
-        task = wire.text_in(message.content, "task")
-        init = reply and reply.has_content() and wire.text_in(reply.content, "init")
+        task = packets.text_in(message.content, "task")
+        init = reply and reply.has_content() and packets.text_in(reply.content, "init")
         is_for_keys = compatibility.is_stage(message.content) and not task
         if is_for_keys or (task == "enrol" and init != "gradient"):
             return 0.0

@@ -1,4 +1,4 @@
-"""What `_flower.compatibility` takes for granted. CI runs this on each supported Flower."""
+"""What `_flower.wire.compatibility` takes for granted. CI runs this on each supported Flower."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from flwr_scaffold._flower.compatibility import cause_of
+from flwr_scaffold._flower.wire.compatibility import cause_of
 
 from .federation import train
 from .problems import Quadratic

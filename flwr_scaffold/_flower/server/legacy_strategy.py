@@ -19,13 +19,13 @@ from flwr.server import ClientManager, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
-from .._core.algorithm import NDArray
-from .._core.errors import ScaffoldError, logger, printable
-from .._core.messages import TrainReply
-from .._server.rounds.plain import PlainRound
-from .._server.settings import check_sampling
-from . import wire
-from .compatibility import refuse_rewriters, rounds_planned
+from ..._core.algorithm import NDArray
+from ..._core.errors import ScaffoldError, logger, printable
+from ..._core.messages import TrainReply
+from ..._server.rounds.plain import PlainRound
+from ..._server.settings import check_sampling
+from ..wire import packets
+from ..wire.compatibility import refuse_rewriters, rounds_planned
 from .links import ProxyLink, failure
 from .strategy import OnRound, StrategyBase, cohort_size, sampling, showing_settings
 from .subclasses import Results, ShownResults, refuse_other_strategies
@@ -230,10 +230,10 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         return self._then_commit(showing_models)
 
     def _has_header(self, instruction: tuple[ClientProxy, FitIns]) -> bool:
-        return wire.HEADER in instruction[1].config
+        return packets.HEADER in instruction[1].config
 
     def _unpack(self, model: Parameters) -> list[NDArray]:
-        return [wire.view(data) for data in model.tensors]
+        return [packets.view(data) for data in model.tensors]
 
     def _pack(self, arrays: list[Array]) -> Parameters:
-        return Parameters([array.data for array in arrays], wire.NPY)
+        return Parameters([array.data for array in arrays], packets.NPY)

@@ -1,4 +1,4 @@
-"""One exact sum of whole numbers through Flower's SecAgg+, at the server and at a site.
+"""One exact sum of whole numbers through Flower's SecAgg+.
 
 SecAgg+ exists for the NumPyClient API, and gives a weighted mean of clipped values. With weights
 of 1 and a clipping range of half the quantisation range, whole numbers pass through it unchanged.
@@ -8,20 +8,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import numpy as np
-from flwr.app import Context, Message
-from flwr.client import Client, NumPyClient
-from flwr.client.mod import secaggplus_mod
-from flwr.clientapp import ClientApp
-from flwr.common import FitIns, FitRes, NDArrays, Parameters, Scalar
+from flwr.app import Message
+from flwr.common import FitIns, FitRes, Parameters, Scalar
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.serverapp import Grid
 
-from .._core.algorithm import NDArray, blocks
-from .._core.errors import ScaffoldError
-from .._core.summand import DIGIT, FEWEST_SITES, MOST_SITES, OUT_OF_RANGE
-from .._server.rounds.link import Requests, SecureSum
-from . import compatibility, wire
+from ..._core.algorithm import NDArray
+from ..._core.summand import DIGIT, MOST_SITES, OUT_OF_RANGE
+from ..._server.rounds.link import Requests, SecureSum
+from ..wire import compatibility, packets
 from .links import GridLink, failure
 
 
@@ -32,7 +28,7 @@ class SecureGridLink(GridLink):
         self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
     ) -> SecureSum:
         contents = {each.metadata.dst_node_id: each.content for each in self.encode(requests)}
-        self.traffic.sent -= sum(map(wire.size, contents.values()))  # `_Stages` counts them
+        self.traffic.sent -= sum(map(packets.size, contents.values()))  # `_Stages` counts them
         result = SecureSum()
         workflow = compatibility.Workflow(
             contents,
@@ -63,14 +59,14 @@ class _Stages:
 
     def send_and_receive(self, messages: list[Message], timeout: float | None) -> list[Message]:
         link, drop_outs = self._link, self._result.drop_outs
-        link.traffic.sent += sum(wire.size(message.content) for message in messages)
+        link.traffic.sent += sum(packets.size(message.content) for message in messages)
         replies, running_sum = {}, compatibility.RunningSum()
         for reply in link.send(messages):
             if (node := link.sender(reply)) in replies:
                 continue
             replies[node] = reply
             if not reply.has_error():
-                link.traffic.received += wire.size(reply.content)
+                link.traffic.received += packets.size(reply.content)
                 running_sum.take_from(reply.content)
         running_sum.give_back()
         for node in (message.metadata.dst_node_id for message in messages):
@@ -90,7 +86,7 @@ class _OneSum(FedAvg):
         self._means: list[bytes] = []
 
     def configure_fit(self, *_: Any, **__: Any) -> list[tuple[ClientProxy, FitIns]]:
-        return [(proxy, FitIns(Parameters([], wire.NPY), {})) for proxy in self._proxies]
+        return [(proxy, FitIns(Parameters([], packets.NPY), {})) for proxy in self._proxies]
 
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
@@ -103,31 +99,8 @@ class _OneSum(FedAvg):
         """The sum, if there is one. Ask once the workflow has let go of its own copies."""
         if not self._means:
             return None
-        total = np.concatenate(list(map(wire.view, self._means)))
+        total = np.concatenate(list(map(packets.view, self._means)))
         self._means.clear()
         total *= len(self._result.metric_names)
         np.rint(total, out=total)
         return total
-
-
-def answer_stage(
-    message: Message, context: Context, part: Callable[[Message], tuple[NDArray, str]]
-) -> Message:
-    """A site's answer to one of the four stages. In the third, `part` trains."""
-    if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
-        raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
-
-    class OnePart(NumPyClient):
-        """The client that Flower's mod asks for."""
-
-        def fit(
-            self, parameters: NDArrays, config: dict[str, Scalar]
-        ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-            vector, names = part(compatibility.without_stage(message))
-            # In pieces, Flower's temporaries are small. All but the vector travels in the clear.
-            return blocks(vector), 1, {"names": names}
-
-    def client_fn(context: Context) -> Client:
-        return OnePart().to_client()
-
-    return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)

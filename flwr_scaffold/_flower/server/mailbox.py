@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from . import wire
+from ..wire import packets
 from .clock import clock_of
 
 _BYTES_IN_ONE_PULL = 32e6
@@ -36,7 +36,7 @@ class Mailbox:
         """Send the messages one by one, and return their ids."""
         pushed = {}
         for message in messages:
-            about, size = message.metadata, wire.size(message.content)
+            about, size = message.metadata, packets.size(message.content)
             for message_id in filter(None, self.grid.push_messages([message])):
                 pushed[message_id] = Pending(
                     about.dst_node_id, server_round, about.message_type, size

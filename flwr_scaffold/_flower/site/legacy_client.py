@@ -10,19 +10,19 @@ from flwr.app import Context
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError
-from .._site.audit import Audit, audit
-from .._site.round import check_anchors
-from .._site.state import load_state
-from .._torch import batches
-from .._torch.binding import Binding, named_tensors
-from .._torch.holder import Holder, hold
-from .._torch.optimizers import innermost, is_private
-from .._torch.session import Session
-from .._torch.tensors import assign, to_array
-from . import wire
-from .compatibility import refuse_rewriters
+from ..._core.algorithm import Arrays
+from ..._core.errors import ScaffoldError
+from ..._site.audit import Audit, audit
+from ..._site.round import check_anchors
+from ..._site.state import load_state
+from ..._torch import batches
+from ..._torch.binding import Binding, named_tensors
+from ..._torch.holder import Holder, hold
+from ..._torch.optimizers import innermost, is_private
+from ..._torch.session import Session
+from ..._torch.tensors import assign, to_array
+from ..wire import packets
+from ..wire.compatibility import refuse_rewriters
 from .store import SiteStore, StateDir
 
 Scalars = dict[str, Scalar]
@@ -142,7 +142,7 @@ class ScaffoldClient(NumPyClient):
 
     def fit(self, parameters: NDArrays, config: Scalars) -> tuple[NDArrays, int, Scalars]:
         refuse_rewriters()
-        instruction = wire.from_list(wire.INSTRUCTION, config, parameters)
+        instruction = packets.from_list(packets.INSTRUCTION, config, parameters)
         self._round, examples = instruction.round, self._count_examples()
         steps = self._steps or self._epochs * (batches.length(self.train_loader) or 0) or None
         session = Session(
@@ -153,11 +153,17 @@ class ScaffoldClient(NumPyClient):
             self._holder = holder
             try:
                 if session.needs_loop:
-                    metrics = self.train_loop({k: v for k, v in config.items() if k != wire.HEADER})
+                    metrics = self.train_loop(
+                        {k: v for k, v in config.items() if k != packets.HEADER}
+                    )
             finally:
                 self._holder = None
         reply = session.finished()
-        return wire.to_list(reply), examples, {**(metrics or {}), wire.HEADER: wire.header(reply)}
+        return (
+            packets.to_list(reply),
+            examples,
+            {**(metrics or {}), packets.HEADER: packets.header(reply)},
+        )
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
         """The mean loss on ``eval_loader`` and, for a classifier, the accuracy."""

@@ -6,13 +6,14 @@ from typing import Literal
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 
-from .._core.algorithm import NDArray
-from .._core.errors import ScaffoldError
-from .._core.messages import EnrolInstruction, Reply, SecureInstruction, TrainInstruction
-from .._site import enrolment
-from .._site.round import SiteRound, check_anchors
-from .._site.secure import SecureRound
-from . import compatibility, handler, secagg, wire
+from ..._core.algorithm import NDArray
+from ..._core.errors import ScaffoldError
+from ..._core.messages import EnrolInstruction, Reply, SecureInstruction, TrainInstruction
+from ..._site import enrolment
+from ..._site.round import SiteRound, check_anchors
+from ..._site.secure import SecureRound
+from ..wire import compatibility, packets
+from . import handler, secagg
 from .store import SiteStore, StateDir
 
 Next = Callable[[Message, Context], Message]
@@ -80,7 +81,7 @@ class ScaffoldMod:
 
     def _part(self, message: Message, context: Context, call_next: Next) -> tuple[NDArray, str]:
         """Train, for a secure sum."""
-        instruction = wire.from_content(SecureInstruction.model_validate, message.content)
+        instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         secure_round = SecureRound(
             instruction, SiteStore(context, self._state_dir, instruction.series)
         )
@@ -89,27 +90,29 @@ class ScaffoldMod:
         )
         if not training:
             raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
-        return secure_round.part(training, wire.metrics_in(theirs.content))
+        return secure_round.part(training, packets.metrics_in(theirs.content))
 
 
 def _read(message: Message) -> EnrolInstruction | TrainInstruction:
     if not compatibility.is_for_numpy_client(message.content):
-        return wire.from_content(wire.INSTRUCTION, message.content)
+        return packets.from_content(packets.INSTRUCTION, message.content)
     ins = compatibility.fit_ins(message.content)
-    return wire.from_list(wire.INSTRUCTION, ins.config, map(wire.view, ins.parameters.tensors))
+    return packets.from_list(
+        packets.INSTRUCTION, ins.config, map(packets.view, ins.parameters.tensors)
+    )
 
 
 def _answer(message: Message, reply: Reply, theirs: Message | None) -> Message:
     """Our reply in place of the handler's arrays. Its metrics and other records stay."""
-    content = RecordDict(wire.handlers_records(theirs.content) if theirs else {})
+    content = RecordDict(packets.handlers_records(theirs.content) if theirs else {})
     if not compatibility.is_for_numpy_client(message.content):
-        content.update(wire.Encoder().content(reply))
+        content.update(packets.Encoder().content(reply))
         return Message(content, reply_to=message)
-    result = FitRes(Status(Code.OK, ""), Parameters([], wire.NPY), 0, {})
+    result = FitRes(Status(Code.OK, ""), Parameters([], packets.NPY), 0, {})
     if theirs:
         result = compatibility.fit_res(theirs.content)
-    result.parameters = Parameters(wire.Encoder().tensors(reply), wire.NPY)
-    result.metrics = {**result.metrics, wire.HEADER: wire.header(reply)}
+    result.parameters = Parameters(packets.Encoder().tensors(reply), packets.NPY)
+    result.metrics = {**result.metrics, packets.HEADER: packets.header(reply)}
     is_empty = not result.parameters.tensors
     content.update(compatibility.records_of(result))
     for record in content.array_records.values() if is_empty else []:

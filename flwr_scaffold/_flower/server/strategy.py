@@ -9,12 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from flwr.app import Array
 
-from .._core.algorithm import Arrays, NDArray
-from .._core.errors import ScaffoldError
-from .._server.run import Run
-from .._server.settings import Settings
-from .._server.stored.ledger import Ledger
-from . import wire
+from ..._core.algorithm import Arrays, NDArray
+from ..._core.errors import ScaffoldError
+from ..._server.run import Run
+from ..._server.settings import Settings
+from ..._server.stored.ledger import Ledger
+from ..wire import packets
 from .subclasses import own_instructions
 
 M = TypeVar("M")  # how a Flower API holds a model
@@ -134,9 +134,9 @@ class StrategyBase(ABC, Generic[M]):
     def _result(self) -> M:
         """The model that users get."""
         state = self._run.state
-        encoded = wire.to_record(state.model.result)
+        encoded = packets.to_record(state.model.result)
         # Flower will hold these bytes. Sharing them saves a copy, and shows an edit at a glance.
-        state.model = state.model.stored_in(wire.from_record(encoded))
+        state.model = state.model.stored_in(packets.from_record(encoded))
         return self._pack(list(encoded.values()))
 
     def _then_check(

@@ -17,15 +17,15 @@ from flwr.app import (
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
-from .._core.algorithm import NDArray
-from .._core.errors import ScaffoldError, logger
-from .._core.messages import TrainReply
-from .._server.reported.report import Report
-from .._server.rounds.plain import PlainRound
-from .._server.run import Run
-from .._server.settings import check_sampling
-from . import wire
-from .compatibility import refuse_rewriters, rounds_planned
+from ..._core.algorithm import NDArray
+from ..._core.errors import ScaffoldError, logger
+from ..._core.messages import TrainReply
+from ..._server.reported.report import Report
+from ..._server.rounds.plain import PlainRound
+from ..._server.run import Run
+from ..._server.settings import check_sampling
+from ..wire import packets
+from ..wire.compatibility import refuse_rewriters, rounds_planned
 from .links import GridLink
 from .mailbox import Mailbox
 from .secagg import SecureGridLink
@@ -140,7 +140,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             return aggregate(server_round, replies)
         replies = list(replies)
         by_node = {
-            each.metadata.src_node_id: wire.metrics_in(each.content)
+            each.metadata.src_node_id: packets.metrics_in(each.content)
             for each in replies
             if not each.has_error()
         }
@@ -177,7 +177,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         return getattr(type(self), method) is not getattr(MessageStrategy, method)
 
     def _has_header(self, instruction: Message) -> bool:
-        return wire.HEADER in instruction.content
+        return packets.HEADER in instruction.content
 
     def _begin(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -203,7 +203,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         if not (isinstance(arrays, ArrayRecord) and arrays):
             raise ValueError("initial_arrays must be the model: ArrayRecord(model.state_dict()).")
         self._keys = list(arrays)
-        return self._open(wire.from_record(arrays), self.fraction_train, self.min_train_nodes)
+        return self._open(packets.from_record(arrays), self.fraction_train, self.min_train_nodes)
 
     def _link(
         self, grid: Grid, number: int, configs: dict[str, ConfigRecord] | None = None
@@ -219,7 +219,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
 
     def _unpack(self, record: ArrayRecord) -> list[NDArray]:
         keys = self._keys if record.keys() == set(self._keys) else list(record)
-        return [wire.view(record[key].data) for key in keys]
+        return [packets.view(record[key].data) for key in keys]
 
     def _pack(self, arrays: list[Array]) -> ArrayRecord:
         return ArrayRecord(dict(zip(self._keys, arrays, strict=True)))

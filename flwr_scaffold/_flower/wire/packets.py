@@ -12,10 +12,10 @@ import pydantic_core
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from pydantic import Field, TypeAdapter
 
-from .._core.algorithm import Arrays, NDArray
-from .._core.errors import PAIRING, ScaffoldError
-from .._core.messages import EnrolInstruction, Packet, TrainInstruction
-from .._core.storage import FORMAT, check_format, unflatten
+from ..._core.algorithm import Arrays, NDArray
+from ..._core.errors import PAIRING, ScaffoldError
+from ..._core.messages import EnrolInstruction, Packet, TrainInstruction
+from ..._core.storage import FORMAT, check_format, unflatten
 
 HEADER = "scaffold"
 NPY = "numpy.ndarray"  # Flower's name for the encoding

@@ -8,12 +8,12 @@ from flwr.common import Code, FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 
-from .._core.errors import ScaffoldError, shorten
-from .._server.rounds.link import Answers, Failure, R, Requests, Traffic
-from .._server.rounds.quorum import needed
-from . import wire
+from ..._core.errors import ScaffoldError, shorten
+from ..._server.rounds.link import Answers, Failure, R, Requests, Traffic
+from ..._server.rounds.quorum import needed
+from ..wire import packets
+from ..wire.compatibility import cause_of, grid_behind
 from .clock import clock_of
-from .compatibility import cause_of, grid_behind
 from .mailbox import Mailbox
 
 
@@ -54,12 +54,12 @@ class GridLink:
         return self.decode(self.send(self.encode(requests)), kind)
 
     def encode(self, requests: Requests) -> Iterator[Message]:
-        encoder, self._order = wire.Encoder(self._model_key), {}
+        encoder, self._order = packets.Encoder(self._model_key), {}
         for node, instruction in requests:
             self._order[node] = len(self._order)
             content = encoder.content(instruction)
             content.update(self._configs)
-            self.traffic.sent += wire.size(content)
+            self.traffic.sent += packets.size(content)
             yield Message(content, node, MessageType.TRAIN, group_id=str(instruction.round))
 
     def send(self, messages: Iterable[Message]) -> Iterator[Message]:
@@ -117,18 +117,18 @@ class GridLink:
         return sorted(replies, key=lambda reply: self._order.get(self.sender(reply), -1))
 
     def _read(self, message: Message, kind: type[R]) -> R | Failure:
-        self.traffic.received += 0 if message.has_error() else wire.size(message.content)
+        self.traffic.received += 0 if message.has_error() else packets.size(message.content)
         return self.parse(message, kind)
 
     def parse(self, message: Message, kind: type[R]) -> R | Failure:
         if message.has_error():
             return failure(message.error.reason)
         try:
-            reply = wire.from_content(kind.model_validate, message.content)
+            reply = packets.from_content(kind.model_validate, message.content)
         except ScaffoldError as error:
             return Failure(str(error), answered=True)
-        reply.metrics = wire.metrics_in(message.content)
-        reply.records = wire.handlers_records(message.content)
+        reply.metrics = packets.metrics_in(message.content)
+        reply.records = packets.handlers_records(message.content)
         reply.num_examples = reply.metrics.get(self.weight_key)
         return reply
 
@@ -166,11 +166,11 @@ class ProxyLink:
                 yield node, _fit_failure(error) if error else self._read(call.result(), kind)
 
     def encode(self, requests: Requests) -> Iterator[tuple[ClientProxy, FitIns]]:
-        encoder, self._order = wire.Encoder(), {}
+        encoder, self._order = packets.Encoder(), {}
         for node, instruction in requests:
             self._order[node] = len(self._order)
-            parameters = Parameters(encoder.tensors(instruction), wire.NPY)
-            config = {**self._config, wire.HEADER: wire.header(instruction)}
+            parameters = Parameters(encoder.tensors(instruction), packets.NPY)
+            config = {**self._config, packets.HEADER: packets.header(instruction)}
             self.traffic.sent += _size(parameters, config)
             yield self.proxies[node], FitIns(parameters, config)
 
@@ -196,12 +196,14 @@ class ProxyLink:
         if result.status.code != Code.OK:
             return _fit_failure(result.status.message)
         try:
-            arrays = map(wire.view, result.parameters.tensors)
-            reply = wire.from_list(kind.model_validate, result.metrics, arrays)
+            arrays = map(packets.view, result.parameters.tensors)
+            reply = packets.from_list(kind.model_validate, result.metrics, arrays)
         except ScaffoldError as error:
             return Failure(str(error), answered=True)
         reply.num_examples = result.num_examples
-        reply.metrics = {key: value for key, value in result.metrics.items() if key != wire.HEADER}
+        reply.metrics = {
+            key: value for key, value in result.metrics.items() if key != packets.HEADER
+        }
         return reply
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord, Context
 
-from .._core import storage
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError
-from .._core.messages import LONGEST_SITE_ID
-from .._site.state import SiteState, load_state
-from . import wire
+from ..._core import storage
+from ..._core.algorithm import Arrays
+from ..._core.errors import ScaffoldError
+from ..._core.messages import LONGEST_SITE_ID
+from ..._site.state import SiteState, load_state
+from ..wire import packets
 
 StateDir = str | PathLike[str] | None
 
@@ -44,7 +44,7 @@ class SiteStore:
         if not (header := records.config_records.get(key)):
             return None
         storage.check_format(header["format"], "Context.state")
-        arrays = wire.from_record(records.array_records[key + ".arrays"])
+        arrays = packets.from_record(records.array_records[key + ".arrays"])
         return storage.unflatten(arrays), str(header["facts"])
 
     def write(self, name: str, groups: dict[str, Arrays], metadata: str) -> None:
@@ -57,10 +57,10 @@ class SiteStore:
         records.pop(key + ".arrays", None)
         for kept in groups, {"control": groups["control"]}:  # the anchors give way first
             arrays = storage.flatten(kept)
-            size = wire.size(records) + sum(array.nbytes for array in arrays.values())
+            size = packets.size(records) + sum(array.nbytes for array in arrays.values())
             if size <= _CONTEXT_LIMIT:
                 records[key] = ConfigRecord({"format": storage.FORMAT, "facts": metadata})
-                records[key + ".arrays"] = wire.to_record(arrays)
+                records[key + ".arrays"] = packets.to_record(arrays)
                 return
         raise ScaffoldError(
             f"{size / 1e6:.0f} MB is more than Context.state can be trusted with. "

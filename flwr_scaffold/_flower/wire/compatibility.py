@@ -19,8 +19,8 @@ from flwr.server.strategy import Strategy
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp import Grid
 
-from .._core.algorithm import NDArray
-from .._core.errors import PAIRING, ScaffoldError
+from ..._core.algorithm import NDArray
+from ..._core.errors import PAIRING, ScaffoldError
 
 if TYPE_CHECKING:
     from flwr.supercore.run import Run as Run
@@ -84,7 +84,7 @@ def grid_behind(proxies: Iterable[ClientProxy]) -> object:
     return getattr(next(iter(proxies), None), "grid", None)
 
 
-def refuse_rewriters(up_to: str = f"{__package__}.links") -> None:
+def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.links") -> None:
     """Raise if the caller runs inside one of them: they leave no trace but on the call stack.
 
     The search ends at the first frame of the module `up_to`. When sites run in the server's

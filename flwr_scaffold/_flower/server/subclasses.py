@@ -12,10 +12,10 @@ from flwr.app import ArrayRecord, Message
 from flwr.common import FitRes, Parameters
 from flwr.server.client_proxy import ClientProxy
 
-from .._core.errors import ScaffoldError
-from .._core.messages import TrainReply
-from .._server.rounds.plain import PlainRound
-from . import compatibility, wire
+from ..._core.errors import ScaffoldError
+from ..._core.messages import TrainReply
+from ..._server.rounds.plain import PlainRound
+from ..wire import compatibility, packets
 from .links import GridLink, ProxyLink
 
 Results = list[tuple[ClientProxy, FitRes]]
@@ -59,11 +59,11 @@ class ShownMessages:
             elif node in self._ours or not (model := self._round.model_in(node, reply)):
                 self._unusable.append(message)
             else:
-                arrays = list(map(wire.encode, model.values()))
-                ours = {key: each for key, each in message.content.items() if wire.is_ours(key)}
+                arrays = list(map(packets.encode, model.values()))
+                ours = {key: each for key, each in message.content.items() if packets.is_ours(key)}
                 self._ours[node] = ours, [array.data for array in arrays]
                 record = ArrayRecord(dict(zip(self._keys, arrays, strict=True)))
-                theirs = wire.handlers_records(message.content)
+                theirs = packets.handlers_records(message.content)
                 yield compatibility.with_records(message, {self._model_key: record, **theirs})
 
     def restore(self, replies: Iterable[Message]) -> Iterator[Message]:
@@ -74,7 +74,7 @@ class ShownMessages:
             ours, shown = self._ours[node]
             records = message.content.array_records.values()
             _check_unchanged([array.data for each in records for array in each.values()], shown)
-            theirs = wire.handlers_records(message.content)
+            theirs = packets.handlers_records(message.content)
             yield compatibility.with_records(message, theirs | ours)
         yield from self._unusable
 
@@ -93,11 +93,11 @@ class ShownResults:
             if node in self._ours or not (model := self._round.model_in(node, reply)):
                 self._unusable.append((proxy, result))
                 continue
-            self._ours[node] = result, (tensors := [wire.encode(y).data for y in model.values()])
-            theirs = {key: each for key, each in result.metrics.items() if key != wire.HEADER}
+            self._ours[node] = result, (tensors := [packets.encode(y).data for y in model.values()])
+            theirs = {key: each for key, each in result.metrics.items() if key != packets.HEADER}
             yield (
                 proxy,
-                replace(result, parameters=Parameters([*tensors], wire.NPY), metrics=theirs),
+                replace(result, parameters=Parameters([*tensors], packets.NPY), metrics=theirs),
             )
 
     def restore(self, results: Results) -> Iterator[tuple[ClientProxy, FitRes]]:
@@ -105,7 +105,7 @@ class ShownResults:
             if proxy.node_id in self._ours:
                 ours, shown = self._ours[proxy.node_id]
                 _check_unchanged(result.parameters.tensors, shown)
-                metrics = {**result.metrics, wire.HEADER: ours.metrics[wire.HEADER]}
+                metrics = {**result.metrics, packets.HEADER: ours.metrics[packets.HEADER]}
                 result = replace(result, parameters=ours.parameters, metrics=metrics)
             yield proxy, result
         yield from self._unusable

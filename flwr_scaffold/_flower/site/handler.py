@@ -11,15 +11,15 @@ import numpy as np
 from flwr.app import Message
 from flwr.common import Code, FitIns, Parameters
 
-from .._core.algorithm import Arrays, NDArray, cast_like, control_dtype, sample
-from .._core.errors import ScaffoldError
-from .._core.layout import is_positional, may_become
-from .._core.names import find
-from .._site.gradients import GradientCorrector
-from .._site.imports import when_imported
-from .._site.pause import is_paused
-from .._site.training import Correction, LocalResult
-from . import compatibility, wire
+from ..._core.algorithm import Arrays, NDArray, cast_like, control_dtype, sample
+from ..._core.errors import ScaffoldError
+from ..._core.layout import is_positional, may_become
+from ..._core.names import find
+from ..._site.gradients import GradientCorrector
+from ..._site.imports import when_imported
+from ..._site.pause import is_paused
+from ..._site.training import Correction, LocalResult
+from ..wire import compatibility, packets
 
 _active: ContextVar[GradientCorrector] = ContextVar("corrector")
 
@@ -151,13 +151,13 @@ def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
     correctors: list[Corrector] = [by_hand]
 
     def watch_torch() -> None:
-        from .._torch.matching import Matcher
+        from ..._torch.matching import Matcher
 
         correctors.append(matcher := Matcher(correction, _refuse_inner_mods))
         stack.enter_context(matcher.watching())
 
     def watch_keras() -> None:
-        from .._keras.matching import KerasMatcher
+        from ..._keras.matching import KerasMatcher
 
         correctors.append(matcher := KerasMatcher(correction, _refuse_inner_mods))
         stack.enter_context(matcher.watching())
@@ -170,12 +170,12 @@ def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
 
 
 def _as_fedavg_sends_it(message: Message, arrays: int) -> Message:
-    plain = compatibility.without(message, wire.is_ours)
+    plain = compatibility.without(message, packets.is_ours)
     content = plain.content
     if compatibility.is_for_numpy_client(content):
         ins = compatibility.fit_ins(content)
         model = Parameters(ins.parameters.tensors[:arrays], ins.parameters.tensor_type)
-        config = {key: value for key, value in ins.config.items() if key != wire.HEADER}
+        config = {key: value for key, value in ins.config.items() if key != packets.HEADER}
         content.update(compatibility.records_of(FitIns(model, config)))
     return plain
 
@@ -187,13 +187,13 @@ def _arrays_in(reply: Message, message: Message) -> Arrays | None:
         result = compatibility.fit_res(reply.content)
         tensors = enumerate(result.parameters.tensors)
         return (
-            {str(k): wire.view(data) for k, data in tensors}
+            {str(k): packets.view(data) for k, data in tensors}
             if result.status.code == Code.OK
             else None
         )
     if len(records := list(reply.content.array_records.values())) != 1:
         raise ScaffoldError(f"The handler's reply has {len(records)} ArrayRecords. Return one.")
-    return wire.from_record(records[0])
+    return packets.from_record(records[0])
 
 
 def _aligned(arrays: Arrays, model: Arrays) -> Arrays:

@@ -1,0 +1,1 @@
+"""The server's side: both strategies, and how their messages travel."""

@@ -1,0 +1,1 @@
+"""What both sides share: how a packet is encoded, and what rests on Flower's internals."""
