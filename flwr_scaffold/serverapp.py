@@ -14,7 +14,6 @@ from ._flower.server.message_strategy import MessageStrategy
 from ._flower.server.strategy import OnRound, showing_settings
 from ._flower.server.subclasses import refuse_other_strategies
 from ._server.reported.log import in_words
-from ._server.rounds.plain import PlainRound
 
 __all__ = ["Scaffold"]
 
@@ -77,9 +76,7 @@ class Scaffold(MessageStrategy):
 
     @showing_settings
     def __init__(self, *, on_round: OnRound | None = None, **options: Any) -> None:
-        refuse_other_strategies(
-            type(self), Scaffold, FedAvg, ("configure_train", "aggregate_train")
-        )
+        refuse_other_strategies(type(self), Scaffold, FedAvg, (self._CONFIGURE, self._AGGREGATE))
         super().__init__(options, on_round)
 
     def start(
@@ -111,11 +108,12 @@ class Scaffold(MessageStrategy):
         run.note_config(run.resumed, train_config)
         run.plan(num_rounds)
         result = Result(self._result() if run.resumed else initial_arrays)
-        with run.locked(), self._driving(Mailbox(grid, timeout)):
+        with run.locked(), self._driving(mailbox := Mailbox(grid, timeout)):
             self._evaluate_centrally(run.resumed, result, evaluate_fn)
             for number in range(run.resumed + 1, num_rounds + 1):
                 if run.stopped:
                     break
+                mailbox.drop_late_evaluations()
                 self._train(number, result, train_config, grid)
                 self._evaluate(number, result, evaluate_config, grid)
                 self._evaluate_centrally(number, result, evaluate_fn)
@@ -127,12 +125,10 @@ class Scaffold(MessageStrategy):
         """A subclass gets lists, as it does from FedAvg. Otherwise messages pass one by one."""
         run = self._run
         with run.unlocking_on_error():
-            self._link(grid, number).drop_late_evaluations()
             begin = self.configure_train if self._overrides("configure_train") else self._begin
             messages = begin(number, result.arrays, config, grid)
-            link, round = self._train_link or self._link(grid, number), run.round
-            may_end = round.may_end if isinstance(round, PlainRound) else lambda: False
-            arrays, metrics = self.aggregate_train(number, link.train(messages, may_end))
+            replies = (self._reader or self._link(grid, number)).send(messages, "train", run.quorum)
+            arrays, metrics = self.aggregate_train(number, replies)
         if arrays is not None:
             result.arrays = arrays
         if metrics is not None:
@@ -140,9 +136,14 @@ class Scaffold(MessageStrategy):
 
     def _evaluate(self, number: int, result: Result, config: ConfigRecord, grid: Grid) -> None:
         """Federated evaluation, which ends at the same quorum as training."""
+        link, quorum, replies = self._link(grid, number), self._run.evaluation_quorum(), []
+        busy = {errand.node for errand in link.errands()}
         messages = self.configure_evaluate(number, result.arrays, config, grid)
-        quorum = 1 if number == self._run.last else self._settings.quorum
-        replies = self._link(grid, number).evaluate(messages, quorum)
+        for_idle = (each for each in messages if each.metadata.dst_node_id not in busy)
+        for reply in link.send(for_idle, "evaluate", quorum):
+            replies.append(reply)
+            if quorum and not reply.has_error():
+                quorum.count()
         if (metrics := self.aggregate_evaluate(number, replies)) is not None:
             logger.info("Round %d, federated evaluation: %s", number, in_words(metrics))
             result.evaluate_metrics_clientapp[number] = metrics

@@ -74,7 +74,7 @@ class InProcessGrid(Grid):
         self._sites: dict[int, Site] = {}
         self._answers: dict[str, _Answer] = {}  # by message id
         self._seconds_of = None if seconds is None else _by_site(seconds, ids)
-        self.clock = Clock() if seconds is None else SimulatedClock(self._ready_times)
+        self.clock = Clock() if seconds is None else SimulatedClock()
         self._free_at: dict[int, float] = {}  # by node, as each takes one message at a time
         self._phases: dict[tuple[str, str], float] = {}  # when `send_and_receive` began each
         self._to_lose: Counter[Site] = Counter()
@@ -132,7 +132,11 @@ class InProcessGrid(Grid):
         return reply
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        return self._push(messages, self.clock.now())
+        ids = self._push(messages, self.clock.now())
+        for key in ids:
+            if key in self._answers and isinstance(self.clock, SimulatedClock):
+                self.clock.expect(key, self._answers[key].ready)
+        return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         replies = []
@@ -219,9 +223,6 @@ class InProcessGrid(Grid):
         if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
             raise ValueError(f"seconds must be 0 or more, and site {site!r} has {seconds!r}.")
         return float(seconds)
-
-    def _ready_times(self) -> list[float]:
-        return [answer.ready for answer in self._answers.values()]
 
     def _answer(self, message: Message) -> Message | None:
         node = message.metadata.dst_node_id

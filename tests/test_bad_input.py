@@ -190,7 +190,7 @@ TAMPERINGS = {
     "broken npy header": (break_npy_header, "broken header"),
     "truncated": (truncate, "malformed"),
     "bad header": (set_field(gate="wide"), "malformed"),
-    "newer format": (set_field(format=4), "Upgrade flwr-scaffold"),
+    "newer format": (set_field(format=99), "Upgrade flwr-scaffold"),
 }
 
 

@@ -221,7 +221,7 @@ def test_what_late_replies_need_is_not_kept_in_memory():
     found = []
 
     def look(done, number):
-        found.extend(each for sent in done.strategy._run._in_flight for each in held(sent))
+        found.extend(each for sent in done.strategy._run._tickets for each in held(sent))
 
     run(timed({0: 3}), 6, look)
     assert found and {type(each.base).__name__ for each in found} == {"mmap"}
@@ -338,7 +338,7 @@ def test_a_late_reply_from_a_node_that_was_replaced_says_nothing_of_the_new_one(
 
 def test_the_disk_holds_only_the_rounds_that_busy_sites_were_asked_in():
     def count(done, number):
-        kept.append(len(done.strategy._run._in_flight._disk.keys()))
+        kept.append(len(done.strategy._run._tickets._disk.keys()))
 
     kept = []
     run(timed({0: 2}), 6, count)

@@ -159,8 +159,8 @@ def test_a_resume_that_nobody_answers_fails_and_spends_no_round(api, folder):
 
 
 def test_a_newer_format_is_refused(api, folder):
-    safetensors.numpy.save_file({}, folder / "checkpoint.safetensors", {"format": "4"})
-    refused(api, folder, "has format '4'.*Upgrade")
+    safetensors.numpy.save_file({}, folder / "checkpoint.safetensors", {"format": "99"})
+    refused(api, folder, "has format '99'.*Upgrade")
 
 
 @pytest.mark.parametrize("pattern", ["checkpoint.*", "controls/*"])

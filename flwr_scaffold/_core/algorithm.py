@@ -17,7 +17,7 @@ An *anchor* α_k is a point at which a site took a gradient the last time it tra
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ NDArray = np.ndarray[Any, np.dtype[Any]]
 Arrays = dict[str, NDArray]
 
 BLOCK = 1 << 16  # values
-LONGEST_REST = 10  # rounds that a site keeps the control of an array which only others train
+_LONGEST_REST = 10  # rounds that a site keeps the control of an array which only others train
 
 
 def control_dtype(array: NDArray) -> np.dtype[Any]:
@@ -44,6 +44,12 @@ def cast_like(values: NDArray, like: NDArray) -> NDArray:
     if values.dtype.kind == "f" and like.dtype.kind in "biu":
         values = np.rint(values)
     return np.asarray(values).astype(like.dtype, copy=False)
+
+
+def is_same(one: NDArray, other: NDArray) -> bool:
+    """Whether two arrays are equal, which is seen at a glance if they view one message's bytes."""
+    shares_bytes = isinstance(one.base, bytes) and one.base is other.base
+    return one is other or shares_bytes or np.array_equal(one, other, equal_nan=True)
 
 
 def blocks(array: NDArray) -> list[NDArray]:
@@ -100,6 +106,22 @@ def resting(control: Arrays, trained: Collection[str], forget: Collection[str]) 
     }
 
 
+def aged(ages: Mapping[str, int], rests: Iterable[str], others: Collection[str]) -> dict[str, int]:
+    """The age of each resting control: in how many of the site's rounds `others` held its array.
+
+    `others` are the arrays that other sites have trained since the site's last round.
+    """
+    new = dict.fromkeys(rests, 0)
+    for name in new.keys() & ages.keys():
+        new[name] = ages[name] + 1 if name in others else ages[name]
+    return new
+
+
+def too_old(ages: Mapping[str, int]) -> list[str]:
+    """The arrays that a site has left to others. Its old control would pull them for ever."""
+    return [name for name, age in ages.items() if age >= _LONGEST_REST]
+
+
 def sgd_move(
     delta: NDArray, control: NDArray, global_control: NDArray, step_sum: float, gate: float | None
 ) -> NDArray:
@@ -113,6 +135,12 @@ def sgd_move(
         direction += (1 - gate) * control
     direction *= -step_sum
     return direction
+
+
+def weighted_mean(pairs: Collection[tuple[float, float]]) -> float:
+    """The mean of values that each come after their weight. Their order cannot change it."""
+    total = math.fsum(weight * value for weight, value in pairs)
+    return total / math.fsum(weight for weight, _ in pairs)
 
 
 class CohortMean:
@@ -149,10 +177,6 @@ class CohortMean:
             total, share = self._buffers.get(name, (np.zeros(()), 0.0))
             self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight
         return drift
-
-    def shape_of(self, name: str) -> tuple[int, ...] | None:
-        """The shape in which this round's replies have sent a buffer, if any has."""
-        return self._buffers[name][0].shape if name in self._buffers else None
 
     def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
         """scale · mean of (y − x), in the memory of the sums."""

@@ -1,7 +1,7 @@
 """What the server and a site say to each other."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
@@ -32,6 +32,9 @@ class Packet(BaseModel):
 
     def groups(self) -> dict[str, Arrays]:
         return {group: getattr(self, group) for group in self.GROUPS}
+
+    def without_arrays(self) -> Self:
+        return self.model_copy(update={group: {} for group in self.GROUPS})
 
 
 class Instruction(Packet):
@@ -117,6 +120,7 @@ class TrainReply(Reply):
     GROUPS = ("delta", "moves", "buffers")
 
     source: Source
+    steps: int = Field(ge=1, le=HEAVIEST)  # K
     # Kη, for each parameter whose y − x follows from the controls
     step_sums: dict[str, Annotated[float, Field(gt=0)]] = {}
     moves: Payload = {}  # y − x, for the other parameters

@@ -18,7 +18,7 @@ import xxhash
 from .algorithm import Arrays, NDArray, widen
 from .errors import ScaffoldError
 
-FORMAT = 3
+FORMAT = 4
 _PARTIAL = ".partial"
 
 Groups = Mapping[str, Arrays]

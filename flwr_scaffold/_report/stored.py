@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from .._core.errors import ScaffoldError, printable
 from .._server.reported import history
 from .._server.reported.report import OUTCOMES
 from .._server.state import State
 from .._server.stored import checkpoint
-from .._server.stored.ledger import Ledger
 
 _TRIES = 3  # to check a live run between two of its commits
 
@@ -23,7 +23,7 @@ class StoredRun:
     """A run's checkpoint and history, and whether its controls add up."""
 
     folder: Path
-    state: State
+    state: State[Any]
     lines: list[history.Line]
     sound: bool
     verdict: str
@@ -92,14 +92,14 @@ def in_natural_order(sites: Iterable[str]) -> list[str]:
     return sorted(sites, key=lambda site: (len(site) if site.isdigit() else math.inf, site))
 
 
-def _load_and_check(folder: Path) -> tuple[State, bool, str]:
+def _load_and_check(folder: Path) -> tuple[State[Any], bool, str]:
     state, _ = checkpoint.load(folder)
     if not state.settings.controls:
         return state, True, "there is none, as the run has controls=False."
+    if state.settings.secure_aggregation:
+        hidden = "secure aggregation hides each site's weight and control"
+        return state, True, f"not checked, as {hidden}."
     for _ in range(_TRIES):
-        if not isinstance(state.controls, Ledger):
-            hidden = "secure aggregation hides each site's weight and control"
-            return state, True, f"not checked, as {hidden}."
         try:
             return state, True, f"holds, with a relative error of {state.controls.check():.1e}"
         except ScaffoldError as error:

@@ -1,7 +1,7 @@
-"""Who is who, who is due, who is busy, who is dormant and who is in step."""
+"""Who is who, who is due, who is dormant and who is in step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import xxhash
@@ -43,6 +43,7 @@ class Connection:
     node: int
     in_step: bool  # as far as the server knows, the site holds the control that it has counted
     whole_model: bool
+    is_behind: bool = False  # it was busy when a round began, and has not trained in time since
 
 
 class Members:
@@ -56,10 +57,9 @@ class Members:
         self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
-        self.busy: set[str] = set()  # still working, when the last round ended at its quorum
-        self.behind: set[str] = set()  # was busy, and has not trained in time since
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
+        self._sites_at: dict[int, str] = {}  # every node that has enrolled
         self._dismissed: set[int] = set()  # nodes of retired sites
         self._rivals: dict[int, set[int]] = {}  # refused node → the others that claim its site
 
@@ -80,9 +80,10 @@ class Members:
         """The members that are present and not dormant."""
         return [site for site in self.present() if not self.sites[site].dormant]
 
-    def idle(self) -> list[str]:
-        """The members to evaluate on. One that is behind would be late again, for nothing."""
-        return sorted(set(self.awake()) - self.busy - self.behind)
+    def site_at(self, node: int) -> str | None:
+        """The member that a node speaks for, or did until another took its place."""
+        site = self._sites_at.get(node)
+        return site if site in self.sites else None
 
     def due(self, server_round: int) -> list[str]:
         """The sites that may be asked to train. A dormant one waits for its next try."""
@@ -136,7 +137,7 @@ class Members:
             dormant = site in self.lapsed  # that it can enrol does not show that it will answer
             member = self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
             member.backoff = self._backoff[connection.node] if dormant else None
-        self.connections[site] = connection
+        self.connections[site], self._sites_at[connection.node] = connection, site
 
     def disconnect(self, site: str) -> None:
         """Forget the site's node, which must then enrol again."""
@@ -159,11 +160,11 @@ class Members:
         if connection := self.connections.get(site):
             connection.in_step = False
 
-    def count_silence(self, server_round: int, missed: Collection[str]) -> list[str]:
+    def count_silence(self, server_round: int, missed: set[str], busy: set[str]) -> list[str]:
         """End a round. Return the sites that go dormant."""
-        awake, missed, gone, quiet = set(self.awake()), set(missed), [], []
+        awake, gone, quiet = set(self.awake()), [], []
         for site, member in sorted(self.sites.items()):
-            is_in_touch = member.last_heard == server_round or site in self.busy
+            is_in_touch = member.last_heard == server_round or site in busy
             if is_in_touch or (site in awake and site not in missed):
                 continue
             member.silent += 1
@@ -215,7 +216,7 @@ class Members:
         return node not in self._backoff or self._backoff[node].next_round <= server_round
 
 
-def sample(sites: list[str], size: Callable[[int], int], draw: str) -> list[str]:
+def sample(sites: list[str], count: int, draw: str) -> list[str]:
     """A uniform cohort that depends on `draw` and on site ids, never on node ids."""
     shuffled = sorted(sites, key=lambda site: xxhash.xxh3_64_intdigest(f"{draw}/{site}".encode()))
-    return sorted(shuffled[: max(size(len(sites)), 1)])
+    return sorted(shuffled[: max(count, 1)])

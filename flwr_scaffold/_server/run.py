@@ -3,15 +3,16 @@
 import math
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Generic
 
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError, listed, logger, printable
 from .._core.layout import Layout
-from .._core.messages import TrainReply
 from .._core.storage import digest
 from .members import Members, sample
 from .reported.alarm import DivergenceAlarm
@@ -20,35 +21,33 @@ from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
 from .rounds import optimizer
-from .rounds.common import CohortSize
-from .rounds.enrolment import ATTEMPTS, enrol
-from .rounds.in_flight import InFlight
-from .rounds.link import Answers, Link, Requests, SecureLink
-from .rounds.plain import PlainRound
-from .rounds.secure import SecureRound, check_size
+from .rounds.common import CohortSize, Round
+from .rounds.enrolment import ATTEMPTS, Enrolment
+from .rounds.link import Link, Requests, Task
+from .rounds.quorum import Quorum, busy_sites
 from .settings import Settings
-from .state import State
+from .state import C, State
 from .stored import checkpoint
 from .stored.folder import StateFolder
-from .stored.ledger import Ledger
 
 _MOST_EMPTY_ROUNDS = 10  # in a row
 
-Round = PlainRound | SecureRound
 
+class Run(ABC, Generic[C]):
+    """The rounds of one federation. Each is `begin`, then `aggregate`, then `commit`.
 
-class Run:
-    """The rounds of one federation. Each is `begin`, then `aggregate`, then `commit`."""
+    `kinds` has what differs between a plain run and a secure one.
+    """
+
+    _enrolment: Enrolment
 
     def __init__(self, settings: Settings, model: Arrays, sampling: dict[str, Any]) -> None:
         """Start from `model`, or from the checkpoint if `state_dir` has one."""
-        if settings.secure_aggregation:
-            check_size(model, settings.controls)
         self.sampling = sampling  # FedAvg's arguments, for the record
         self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self._round_lock = ExitStack()
         with self.locked():
-            self.state = State(
+            self.state: State[C] = State(
                 settings=settings,
                 seed=secrets.randbits(63) if settings.seed is None else settings.seed,
                 round=0,
@@ -56,23 +55,31 @@ class Run:
                 fingerprints={},
                 model=optimizer.Model(model, model),
                 members=Members({}),
-                controls=checkpoint.make_controls(
-                    settings, self._folder.path if self._folder else None, {}, {}
-                ),
+                controls=self._no_controls(self._folder.path if self._folder else None),
             )
             if self._folder:
                 self.state = self._folder.resume(self.state, sampling)
         self.resumed = self._last_reply = self.state.round
-        self.round: Round | None = None  # from `begin` until `commit`
+        self.round: Round[C] | None = None  # from `begin` until `commit`
         self.last: int | None = None  # the final round, if it is known
         self.stopped = False
-        self._in_flight = InFlight()
-        self._cohort_size: CohortSize = lambda sites: sites
+        self.quorum: Quorum | None = None  # by which the exchange under way ends
         self._last_step = 0.0  # its time or, before the first, when the nodes were there
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state.settings)
         self.log, self.journal = Log(), Journal(self._folder)
+
+    @abstractmethod
+    def check_control(self) -> float:
+        """The relative error of L5."""
+
+    @abstractmethod
+    def _no_controls(self, folder: Path | None) -> C:
+        """What a new run starts with."""
+
+    @abstractmethod
+    def _new_round(self, link: Link, report: Report, size: CohortSize) -> Round[C]: ...
 
     def locked(self) -> AbstractContextManager[None]:
         """A block in which no other run can use the folder."""
@@ -106,11 +113,8 @@ class Run:
         cohort_size: CohortSize,
         available: int,
     ) -> Requests:
-        """Enrol any new nodes, sample the cohort and return its instructions.
-
-        A secure round returns none. It takes four exchanges, so it sends its own in `aggregate`.
-        """
-        state, report = self.state, Report(is_resuming=number - 1 == self.resumed > 0)
+        """Enrol any new nodes, sample the cohort and return its instructions."""
+        state, report = self.state, Report()
         if number != state.round + 1:
             raise ScaffoldError(
                 f"Round {number} cannot follow round {state.round}. Run the strategy "
@@ -123,33 +127,20 @@ class Run:
             if number == self.resumed + 1:
                 self._last_step = link.now()
             known = len(state.members.sites)
-            enrol(state, link, report)
+            self._enrolment.run(link, report)
             if len(state.members.sites) > known:
                 self._alarm.forget()
             if (found := len(state.members.due(number))) < (wanted := cohort_size(0)):
                 self.log.warn_once(f"Only {found} sites can train, not the {wanted} asked for.")
-            self._cohort_size = cohort_size
-            if isinstance(state.controls, Ledger):
-                self.round = PlainRound(
-                    state,
-                    state.controls,
-                    self._in_flight,
-                    link,
-                    report,
-                    is_last=number == self.last,
-                )
-                return self.round.instruct(self.round.sample(cohort_size))
-            self.round = SecureRound(state, state.controls, cast(SecureLink, link), report)
-            return []
+            self.quorum = self._quorum_of("train", number)
+            self.round = self._new_round(link, report, cohort_size)
+            return self.round.instruct()
 
-    def aggregate(self, round: Round, answers: Answers[TrainReply]) -> dict[str, float]:
-        """Fold the replies and take the step. Return SCAFFOLD's metrics."""
+    def aggregate(self, round: Round[C], gather: Callable[[], None]) -> dict[str, float]:
+        """Let the round `gather` its replies, and take the step. Return SCAFFOLD's metrics."""
         state, report = self.state, round.report
         with self._logging(report):
-            if isinstance(round, PlainRound):
-                round.gather(answers)
-            else:
-                round.gather(self._cohort_size)
+            gather()
             if round.number == self.resumed + 1:
                 self._insist(round)
         round.step()
@@ -202,11 +193,18 @@ class Run:
         return {site: self.state.round - member.last_heard for site, member in members}
 
     def evaluators(self, link: Link, size: CohortSize) -> list[int]:
-        """The nodes to evaluate on."""
+        """The nodes to evaluate on. One that is behind would be late again, for nothing."""
         state, members = self.state, self.state.members
         members.refresh(link.nodes())
-        sites = sample(members.idle(), size, f"{state.seed}/{state.round}/evaluate")
+        busy = busy_sites(members, link.errands())
+        idle = [site for site in members.awake() if site not in busy]
+        if state.round != self.last:
+            idle = [site for site in idle if not members.connections[site].is_behind]
+        sites = sample(idle, size(len(idle)), f"{state.seed}/{state.round}/evaluate")
         return [members.sites[site].node for site in sites]
+
+    def evaluation_quorum(self) -> Quorum | None:
+        return self._quorum_of("evaluate", self.state.round)
 
     def share_of(self, nodes: Collection[int]) -> float:
         """The part of all the members' weight that these nodes speak for."""
@@ -244,6 +242,11 @@ class Run:
             with self.locked():
                 self._save()
 
+    def _quorum_of(self, task: Task, number: int) -> Quorum | None:
+        if self.state.settings.quorum == 1:
+            return None
+        return Quorum(self.state, task, is_last=number == self.last)
+
     @contextmanager
     def _logging(self, report: Report) -> Iterator[None]:
         """A block after which the report's faults are logged, even if one of them ends the run."""
@@ -252,21 +255,15 @@ class Run:
         finally:
             self.log.faults(report)
 
-    def _insist(self, round: Round) -> None:
+    def _insist(self, round: Round[C]) -> None:
         """Offer a run's first round to every site, until one replies.
 
         A strategy is not told which round is the last, and no run may end with its initial model.
         """
         for _ in range(ATTEMPTS - 1):
-            if round.report.accepted:
-                return
-            round.report.start_over()
-            if isinstance(round, PlainRound):
-                requests = round.instruct(self.state.members.present())
-                round.gather(round.link.exchange(requests, TrainReply))
-            else:
-                round.gather(lambda sites: sites)
-        if not round.report.accepted:
+            if not round.accepted:
+                round.offer_again()
+        if not round.accepted:
             raise ScaffoldError(f"No site gave a usable reply.{explain(round.report.causes)}")
 
     def _adopt(self, arrays: Sequence[NDArray]) -> None:
@@ -299,5 +296,3 @@ class Run:
         # Empty rounds are not counted, so that a rerun trains them.
         if self._folder and self._last_reply:
             checkpoint.save(self._folder.path, state, self._last_reply, self.sampling)
-        if isinstance(state.controls, Ledger):
-            state.controls.prune()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from .settings import Settings
 from .stored.ledger import Ledger
 from .stored.totals import Totals
 
+C = TypeVar("C", Ledger, Totals)
+
 
 @dataclass
-class State:
+class State(Generic[C]):
     """All that a checkpoint holds."""
 
     settings: Settings
@@ -25,13 +28,12 @@ class State:
     fingerprints: dict[str, str]  # of the frozen arrays
     model: Model
     members: Members
-    controls: Ledger | Totals  # each site's control or, under secure aggregation, only their sum
+    controls: C  # each site's control or, under secure aggregation, only their sum
     train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
 
     def shares(self) -> dict[str, float]:
         """Each member's w_i / Σ w. One whose weight is not known counts as average."""
-        entries = self.controls.entries if isinstance(self.controls, Ledger) else {}
-        known = {site: entries[site].weight for site in self.members.sites if site in entries}
+        known = self.controls.weights()
         average = fmean(known.values()) if known else 1.0
         total = average * len(self.members.sites)
         return {site: known.get(site, average) / total for site in self.members.sites}

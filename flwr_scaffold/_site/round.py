@@ -60,8 +60,6 @@ class SiteRound:
         # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
         gradient = training.mean_gradient
         old = starting_control(correction.control, correction.global_control, gradient)
-        if notices.mask_has_moved(correction.control, gradient):
-            correction.note(notices.MOVING_MASK)
         notices.tell(correction.notices, self._told, self._store.site)
         step_sums, gap = _derivable(training, old, correction.global_control)
         delta = {name: np.subtract(each, old[name], out=each) for name, each in gradient.items()}
@@ -110,6 +108,7 @@ class SiteRound:
             ticket=self._instruction.ticket,
             site=self._store.site,
             source=self._source,
+            steps=max(training.steps, 1),
             version=digest(control),
             kept=kept,
             delta=delta,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core import summand
-from .._core.algorithm import LONGEST_REST, Arrays, NDArray, control_dtype, squared_norm
+from .._core.algorithm import Arrays, NDArray, aged, control_dtype, resting, squared_norm, too_old
 from .._core.errors import ScaffoldError
 from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
 from .._core.storage import fingerprint
@@ -54,9 +54,6 @@ class SecureRound:
         changed = ends | training.buffers
         _refuse_resized(training.buffers, x)
         rests = self._rests(gradient)
-
-        if notices.mask_has_moved(self.correction.control, gradient):
-            self.correction.note(notices.MOVING_MASK)
 
         arrays, after = {}, {}
         for key, shape in summand.shapes_of(x, instruction.controls).items():
@@ -109,15 +106,14 @@ class SecureRound:
     def _rests(self, trained: Arrays) -> dict[str, tuple[int, str]]:
         """The arrays that keep their control untrained, each with its age and a fingerprint of c.
 
-        One ages in each round in which c shows that other sites have trained it.
+        No server can say who has trained an array, but c then changes.
         """
-        rests, mean = {}, self._instruction.global_control
-        for name in self._metadata["trained"]:
-            if name not in trained:
-                now = fingerprint(mean[name]) if name in mean else ""
-                age, before = self._metadata.get("rests", {}).get(name, (0, now))
-                rests[name] = age + (now != before), now
-        return {name: rest for name, rest in rests.items() if rest[0] <= LONGEST_REST}
+        mean, before = self._instruction.global_control, self._metadata.get("rests", {})
+        ages = {name: age for name, (age, _) in before.items()}
+        rests = resting(self.correction.control, trained, too_old(ages))
+        now = {name: fingerprint(mean[name]) if name in mean else "" for name in rests}
+        changed = {name for name, (_, was) in before.items() if was != now.get(name)}
+        return {name: (age, now[name]) for name, age in aged(ages, rests, changed).items()}
 
 
 def _refuse_resized(buffers: Arrays, model: Arrays) -> None:

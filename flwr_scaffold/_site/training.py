@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._core.algorithm import Arrays, NDArray
+from . import notices
 from .state import AnchorSummary
 from .trace import Trace
 
@@ -28,6 +29,11 @@ class Correction:
         """Keep a notice for the user. Without controls there is nothing to tell."""
         if self.enabled and notice not in self.notices:
             self.notices.append(notice)
+
+    def look_over(self, training: "LocalResult") -> None:
+        """Note what the result shows of the loop, whichever library has trained."""
+        if notices.mask_has_moved(self.control, training.mean_gradient):
+            self.note(notices.MOVING_MASK)
 
     def control_of(self, name: str) -> NDArray | None:
         """An array's c_i. Where the site has none it takes c, so that nothing is corrected."""

@@ -115,6 +115,7 @@ class Session:
         training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
         training.end = end
         training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
+        site_round.correction.look_over(training)
         self._reply = site_round.reply(training)
 
     def _frozen_differs(self) -> bool:

@@ -1,7 +1,7 @@
 """SCAFFOLD as a strategy of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ from flwr.common import (
     EvaluateIns,
     EvaluateRes,
     FitIns,
-    FitRes,
     Parameters,
     Scalar,
     parameters_to_ndarrays,
@@ -21,18 +20,15 @@ from flwr.server.strategy import FedAvg
 
 from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError, logger, printable
-from ..._core.messages import TrainReply
-from ..._server.rounds.plain import PlainRound
 from ..._server.settings import check_sampling
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters, rounds_planned
-from .links import ProxyLink, failure
+from .proxy_link import ProxyLink, Result, failure
 from .strategy import OnRound, StrategyBase, cohort_size, sampling, showing_settings
-from .subclasses import Results, ShownResults, refuse_other_strategies
+from .subclasses import refuse_other_strategies
 
 Metrics = dict[str, Scalar]
-Aggregate = tuple[Parameters | None, Metrics]
-Failures = list[tuple[ClientProxy, FitRes] | BaseException]
+Evaluation = tuple[ClientProxy, EvaluateRes]
 
 
 class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
@@ -50,6 +46,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         Seconds that a new node has to enrol. Flower does not tell a strategy its round timeout.
     """
 
+    _CONFIGURE, _AGGREGATE = "configure_fit", "aggregate_fit"
+
     @showing_settings
     def __init__(
         self,
@@ -59,7 +57,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         on_round: OnRound | None = None,
         **options: Any,
     ) -> None:
-        methods = "configure_fit", "aggregate_fit"
+        methods = self._CONFIGURE, self._AGGREGATE
         refuse_other_strategies(type(self), ScaffoldStrategy, FedAvg, methods)
         if options.get("secure_aggregation", False):
             raise ValueError(
@@ -80,12 +78,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         if not enrolment_timeout > 0:
             raise ValueError(f"enrolment_timeout must be above 0, not {enrolment_timeout!r}.")
         self._enrolment_timeout = enrolment_timeout
-        self._fit_link: ProxyLink | None = None
-        self._shown: ShownResults | None = None  # while a subclass aggregates
-        self.configure_fit = partial(self._then_check, self.configure_fit)  # type: ignore[method-assign]
-        self.aggregate_fit = partial(self._aggregate, self.aggregate_fit)  # type: ignore[method-assign]
         self.configure_evaluate = partial(self._unless_nobody, self.configure_evaluate)  # type: ignore[method-assign]
-        self.aggregate_evaluate = partial(self._then_record, self.aggregate_evaluate)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"ScaffoldStrategy({self._describe()})"
@@ -128,7 +121,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         check_sampling(self, "fit", "clients")
         run.sampling = sampling(self.fraction_fit, self.min_fit_clients)
         link = ProxyLink(client_manager, config, server_round, self._enrolment_timeout)
-        self._fit_link = link
+        self._reader = link
         requests = run.begin(
             server_round,
             self._unpack(parameters),
@@ -143,13 +136,16 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         return instructions
 
     def aggregate_fit(
-        self, server_round: int, results: Results, failures: Failures
+        self, server_round: int, results: list[Result], failures: list[Result | BaseException]
     ) -> tuple[Parameters | None, Metrics]:
         run = self._run
-        if not (run.round and self._fit_link):
+        if not run.round:
             return self._result(), {}
-        results = list(self._shown.restore(results)) if self._shown else results
-        ours = run.aggregate(run.round, self._fit_link.decode(results, failures, TrainReply))
+        for each in failures:
+            if isinstance(each, BaseException):
+                run.round.report.failure(None, failure(each))
+        refusals = [each for each in failures if not isinstance(each, BaseException)]
+        ours = self._aggregate([*refusals, *results])
         aggregate, reports = self.fit_metrics_aggregation_fn, run.round.report.site_metrics
         of_sites = aggregate(reports) if aggregate and reports else {}
         silence = {"scaffold/rounds-since-heard": json.dumps(run.rounds_since_heard())}
@@ -183,51 +179,28 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             self._end_round(server_round, self._arrays)
         return instructions
 
-    def _then_record(
+    def aggregate_evaluate(
         self,
-        aggregate: Callable[..., tuple[float | None, Metrics]],
         server_round: int,
-        results: list[tuple[ClientProxy, EvaluateRes]],
-        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+        results: list[Evaluation],
+        failures: list[Evaluation | BaseException],
     ) -> tuple[float | None, Metrics]:
-        """Run `aggregate_evaluate`, which a subclass may have overridden, and end the round."""
-        run = self._run
         if failures and isinstance(failures[0], BaseException):  # Flower only counts them
-            reason = failure(str(failures[0]), message_api=False).reason
-            run.log.warn_once(f"Evaluation failed: {printable(reason)}")
-        by_node = {proxy.node_id: {"loss": each.loss, **each.metrics} for proxy, each in results}
-        loss, metrics = aggregate(server_round, results, failures)
-        together = {"loss": loss, **metrics} if results else {}
-        run.journal.record_evaluation(server_round, together, by_node, run.state.members)
-        self._end_round(server_round, self._arrays)
-        return loss, metrics
+            self._run.log.warn_once(f"Evaluation failed: {printable(failure(failures[0]).reason)}")
+        return super().aggregate_evaluate(server_round, results, failures)
+
+    def _evaluations_in(self, replies: list[Evaluation]) -> dict[int, dict[str, Any]]:
+        return {proxy.node_id: {"loss": each.loss, **each.metrics} for proxy, each in replies}
+
+    def _metrics_in(self, aggregated: tuple[float | None, Metrics]) -> MutableMapping[str, Any]:
+        loss, metrics = aggregated
+        return metrics if loss is None else {"loss": loss, **metrics}
+
+    def _after_evaluation(self, number: int) -> None:
+        self._end_round(number, self._arrays)
 
     def _arrays(self) -> list[NDArray]:
         return parameters_to_ndarrays(self._result())
-
-    def _aggregate(
-        self,
-        aggregate: Callable[..., Aggregate],
-        server_round: int,
-        results: Results,
-        *given: Any,
-        **named: Any,
-    ) -> Aggregate:
-        """What stands in place of `aggregate_fit`, which a subclass may have overridden."""
-        round, link = self._run.round, self._fit_link
-        is_ours = type(self).aggregate_fit is ScaffoldStrategy.aggregate_fit
-
-        def showing_models() -> Aggregate:
-            shown = results
-            if link and isinstance(round, PlainRound) and not is_ours:
-                self._shown = ShownResults(round, link)
-                shown = list(self._shown.show(results))
-            try:
-                return aggregate(server_round, shown, *given, **named)
-            finally:
-                self._shown = None
-
-        return self._then_commit(showing_models)
 
     def _has_header(self, instruction: tuple[ClientProxy, FitIns]) -> bool:
         return packets.HEADER in instruction[1].config

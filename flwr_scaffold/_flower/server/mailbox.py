@@ -1,77 +1,88 @@
-"""The messages that have been pushed to a ``Grid``, until their replies come or time out."""
+"""The messages that have been pushed to a ``Grid``, until their replies are taken or time out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from ..._server.rounds.link import Errand, Task, Wait
 from ..wire import packets
 from .clock import clock_of
 
 _BYTES_IN_ONE_PULL = 32e6
 
-
-@dataclass(slots=True)
-class Pending:
-    """A message whose reply has not come."""
-
-    node: int
-    round: int
-    message_type: str
-    size: int
-    deadline: float = math.inf
+Outcome = tuple[str, Message | None]  # a message's id, and its reply unless it has timed out
 
 
 class Mailbox:
-    """The pending messages of a run. Under a quorum, some outlive their round."""
+    """The one record of who is busy. Under a quorum, some errands outlive their round."""
 
     def __init__(self, grid: Grid, timeout: float | None) -> None:
         self.grid, self.clock = grid, clock_of(grid)
-        self.pending: dict[str, Pending] = {}  # by message id, in the order of sending
+        self.errands: dict[str, Errand] = {}  # by message id, in the order of sending
         self._timeout = math.inf if timeout is None else timeout
+        self._largest = 1  # message, in bytes
 
-    def push(self, messages: Iterable[Message], server_round: int) -> list[str]:
-        """Send the messages one by one, and return their ids."""
+    def push(self, messages: Iterable[Message], task: Task, server_round: int) -> None:
+        """Send the messages one by one."""
         pushed = {}
         for message in messages:
-            about, size = message.metadata, packets.size(message.content)
+            self._largest = max(self._largest, packets.size(message.content))
             for message_id in filter(None, self.grid.push_messages([message])):
-                pushed[message_id] = Pending(
-                    about.dst_node_id, server_round, about.message_type, size
-                )
+                pushed[message_id] = Errand(message.metadata.dst_node_id, task, server_round)
         deadline = self.clock.now() + self._timeout
-        for each in pushed.values():
-            each.deadline = deadline
-        self.pending |= pushed
-        return list(pushed)
+        for errand in pushed.values():
+            errand.deadline = deadline
+        self.errands |= pushed
 
-    def collect(self, ids: list[str], enough: Callable[[], bool]) -> Iterator[Message]:
-        """Yield the replies as they come, until none is pending or there are `enough`.
+    def collect(self, task: Task, server_round: int, wait: Wait | None) -> Iterator[Message]:
+        """Yield the replies to a task as they come, until the `wait` ends, or else all of them.
 
         The SuperLink drops a reply when its node goes offline, so none may wait for another.
         """
-        start = self.clock.now()
-        while ids:
-            yield from self._poll(ids)
-            polled, ids = ids, [each for each in ids if each in self.pending]
-            if enough():
-                return
-            if ids == polled:
-                self.clock.wait(start, min(self.pending[each].deadline for each in ids))
 
-    def _poll(self, ids: list[str]) -> Iterator[Message]:
-        """Ask once for each reply, a few at a time. Give up on those that are overdue."""
-        now = self.clock.now()
-        at_once = int(_BYTES_IN_ONE_PULL // max(1, *(self.pending[each].size for each in ids))) or 1
+        def take(outcomes: Iterable[Outcome]) -> Iterator[Message]:
+            for key, reply in outcomes:
+                errand = self.errands.pop(key, None)
+                awaited.pop(key, None)
+                if errand and wait:
+                    wait.finished(errand)
+                is_stale = errand and errand.task == "evaluate" and errand.round < server_round
+                if reply and not is_stale:
+                    yield reply
+                del reply  # or it would stay in memory while the next one arrives
+
+        tasks = (task, "evaluate") if wait else (task,)  # a late evaluation only frees its node
+        awaited = {key: each for key, each in self.errands.items() if each.task in tasks}
+        start, ids = self.clock.now(), list(awaited)
+        if wait:
+            wait.start(list(self.errands.values()))
+        while awaited:
+            now, before = self.clock.now(), len(awaited)
+            overdue = list(takewhile(lambda key: awaited[key].deadline <= now, awaited))  # noqa: B023
+            yield from take(self._poll(list(dict.fromkeys([*ids, *overdue]))))
+            yield from take((key, None) for key in overdue)
+            if (end := wait.ends_at(now) if wait else math.inf) <= now:
+                return
+            if len(awaited) == before:
+                self.clock.wait(start, min(end, next(iter(awaited.values())).deadline))
+            ids = self.clock.due(awaited)
+
+    def drop_late_evaluations(self) -> None:
+        """Free the nodes that have finished an evaluation which nobody waits for any more."""
+        late = [key for key, each in self.errands.items() if each.task == "evaluate"]
+        overdue = [key for key in late if self.errands[key].deadline <= self.clock.now()]
+        for key in [*(key for key, _ in self._poll(late)), *overdue]:
+            self.errands.pop(key, None)
+
+    def _poll(self, ids: list[str]) -> Iterator[Outcome]:
+        """Ask once for each reply, a few at a time."""
+        at_once = int(_BYTES_IN_ONE_PULL // self._largest) or 1
         for start in range(0, len(ids), at_once):
             places = {each: place for place, each in enumerate(ids[start : start + at_once])}
             replies = list(self.grid.pull_messages(list(places)))
             replies.sort(key=lambda reply: -places.get(reply.metadata.reply_to_message_id, -1))
             while replies:  # each is let go of before the next is folded
-                self.pending.pop(replies[-1].metadata.reply_to_message_id, None)
-                yield replies.pop()
-        for each in ids:
-            if each in self.pending and self.pending[each].deadline <= now:
-                del self.pending[each]
+                yield replies[-1].metadata.reply_to_message_id, replies.pop()

@@ -1,7 +1,6 @@
 """The methods through which a loop of Flower's Message API drives a run."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -19,26 +18,23 @@ from flwr.serverapp.strategy import FedAvg
 
 from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError, logger
-from ..._core.messages import TrainReply
 from ..._server.reported.report import Report
-from ..._server.rounds.plain import PlainRound
 from ..._server.run import Run
 from ..._server.settings import check_sampling
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters, rounds_planned
-from .links import GridLink
+from .grid_link import GridLink
 from .mailbox import Mailbox
 from .secagg import SecureGridLink
 from .strategy import OnRound, StrategyBase, cohort_size, sampling
-from .subclasses import ShownMessages
-
-Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 _TIMEOUT = 3600  # seconds. Flower's own loop does not tell a strategy its timeout.
 
 
 class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
     """All of `Scaffold` but its own loop."""
+
+    _CONFIGURE, _AGGREGATE = "configure_train", "aggregate_train"
 
     def __init__(self, options: dict[str, Any], on_round: OnRound | None) -> None:
         if options.get("secure_aggregation") and options.setdefault("fraction_evaluate", 0.0):
@@ -48,12 +44,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         self._flowers_mean = not options.get("train_metrics_aggr_fn") and self.train_metrics_aggr_fn
         self._mailbox: Mailbox | None = None  # while our own loop runs
         self._keys: list[str] = []  # the user's names for the arrays
-        self._train_link: GridLink | None = None
-        self._instructions: list[Message] = []  # when a caller sends them
-        self._shown: ShownMessages | None = None  # while a subclass aggregates
-        self.configure_train = partial(self._then_check, self.configure_train)  # type: ignore[method-assign]
-        self.aggregate_train = partial(self._aggregate, self.aggregate_train)  # type: ignore[method-assign]
-        self.aggregate_evaluate = partial(self._then_record, self.aggregate_evaluate)  # type: ignore[method-assign]
+        self._reader: GridLink | None = None
 
     def summary(self) -> None:
         logger.info("\t├──> SCAFFOLD: %s", self._describe())
@@ -73,17 +64,17 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             self._run.note_config(server_round, config)
         messages = self._begin(server_round, arrays, config, grid)
         with self._run.unlocking_on_error():
-            self._instructions = list(messages)
-        return list(self._instructions)
+            messages = list(messages)
+        if self._reader:
+            self._reader.expect(messages)
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        run, link = self._run, self._train_link
-        if not (run.round and link):
+        if not (run := self._run).round:
             return self._result(), None
-        replies = list(self._shown.restore(replies)) if self._shown else replies
-        ours = run.aggregate(run.round, link.decode(replies, TrainReply))
+        ours = self._aggregate(replies)
         of_sites = self._metrics_of_sites(run.round.report)
         silence = {"scaffold/rounds-since-heard": list(run.rounds_since_heard().values())}
         return self._result(), MetricRecord({**of_sites, **ours, **silence})
@@ -101,58 +92,19 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         )
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
 
-    def _aggregate(
-        self,
-        aggregate: Callable[..., Aggregate],
-        server_round: int,
-        replies: Iterable[Message],
-        *given: Any,
-        **named: Any,
-    ) -> Aggregate:
-        """What stands in place of `aggregate_train`, which a subclass may have overridden."""
-        round, link = self._run.round, self._train_link
-        if link:
-            link.remember(self._instructions)
-        self._instructions = []
+    def _evaluations_in(self, replies: list[Message]) -> dict[int, dict[str, Any]]:
+        good = (reply for reply in replies if not reply.has_error())
+        by_node = {reply.metadata.src_node_id: packets.metrics_in(reply.content) for reply in good}
+        for metrics in by_node.values():
+            metrics.pop(self.weighted_by_key, None)
+        return by_node
 
-        def showing_models() -> Aggregate:
-            shown = replies
-            if link and isinstance(round, PlainRound) and self._overrides("aggregate_train"):
-                self._shown = ShownMessages(round, link, self._keys, self.arrayrecord_key)
-                shown = list(self._shown.show(replies))
-            elif self._overrides("aggregate_train"):
-                shown = list(replies)
-            try:
-                return aggregate(server_round, shown, *given, **named)
-            finally:
-                self._shown = None
+    def _metrics_in(self, aggregated: MetricRecord | None) -> MutableMapping[str, Any]:
+        return aggregated or {}
 
-        return self._then_commit(showing_models)
-
-    def _then_record(
-        self,
-        aggregate: Callable[..., MetricRecord | None],
-        server_round: int,
-        replies: Iterable[Message],
-    ) -> MetricRecord | None:
-        """Run `aggregate_evaluate`, which a subclass may have overridden, and keep its metrics."""
-        if not (run := self._opened):
-            return aggregate(server_round, replies)
-        replies = list(replies)
-        by_node = {
-            each.metadata.src_node_id: packets.metrics_in(each.content)
-            for each in replies
-            if not each.has_error()
-        }
-        for metrics_of_site in by_node.values():
-            metrics_of_site.pop(self.weighted_by_key, None)
-        metrics = aggregate(server_round, replies)
-        if metrics is not None and self._settings.quorum < 1:
-            metrics["scaffold/evaluated-share"] = run.share_of(by_node)
-        run.journal.record_evaluation(server_round, metrics or {}, by_node, run.state.members)
+    def _after_evaluation(self, number: int) -> None:
         if not self._mailbox:  # another loop does not show us its central evaluation
-            self._end_round(server_round, self._result)
-        return metrics
+            self._end_round(number, self._result)
 
     def _metrics_of_sites(self, report: Report) -> Mapping[str, Any]:
         """What `train_metrics_aggr_fn` makes of the replies. A secure sum has only a mean."""
@@ -173,9 +125,6 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             self._run.log.warn_once(text)
         return [{name: each[name] for name in each if name not in uneven} for each in reports]
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(MessageStrategy, method)
-
     def _has_header(self, instruction: Message) -> bool:
         return packets.HEADER in instruction.content
 
@@ -189,7 +138,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         check_sampling(self, "train", "nodes")
         run.sampling = sampling(self.fraction_train, self.min_train_nodes)
         config["server-round"] = number
-        link = self._train_link = self._link(grid, number, {self.configrecord_key: config})
+        link = self._reader = self._link(grid, number, {self.configrecord_key: config})
         requests = run.begin(
             number,
             self._unpack(arrays),
@@ -199,7 +148,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         )
         return link.encode(requests)
 
-    def _open_on(self, arrays: ArrayRecord) -> Run:
+    def _open_on(self, arrays: ArrayRecord) -> Run[Any]:
         if not (isinstance(arrays, ArrayRecord) and arrays):
             raise ValueError("initial_arrays must be the model: ArrayRecord(model.state_dict()).")
         self._keys = list(arrays)

@@ -18,7 +18,7 @@ from ..._core.algorithm import NDArray
 from ..._core.summand import DIGIT, MOST_SITES, OUT_OF_RANGE
 from ..._server.rounds.link import Requests, SecureSum
 from ..wire import compatibility, packets
-from .links import GridLink, failure
+from .grid_link import GridLink
 
 
 class SecureGridLink(GridLink):
@@ -61,7 +61,7 @@ class _Stages:
         link, drop_outs = self._link, self._result.drop_outs
         link.traffic.sent += sum(packets.size(message.content) for message in messages)
         replies, running_sum = {}, compatibility.RunningSum()
-        for reply in link.send(messages):
+        for reply in link.send(messages, "train"):
             if (node := link.sender(reply)) in replies:
                 continue
             replies[node] = reply
@@ -73,7 +73,7 @@ class _Stages:
             if node not in replies:
                 drop_outs[node] = "No reply came in time."
             elif replies[node].has_error():
-                drop_outs[node] = failure(replies.pop(node).error.reason).reason
+                drop_outs[node] = compatibility.cause_of(replies.pop(node).error.reason)
         return list(replies.values())
 
 

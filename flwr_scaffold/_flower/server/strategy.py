@@ -2,20 +2,24 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from flwr.app import Array
 
 from ..._core.algorithm import Arrays, NDArray
 from ..._core.errors import ScaffoldError
+from ..._core.messages import TrainReply
+from ..._server.kinds import open_run
+from ..._server.rounds.link import Answers
+from ..._server.rounds.plain import PlainRound
 from ..._server.run import Run
 from ..._server.settings import Settings
-from ..._server.stored.ledger import Ledger
 from ..wire import packets
-from .subclasses import own_instructions
+from .subclasses import Reader, Shown, own_instructions
 
 M = TypeVar("M")  # how a Flower API holds a model
 OnRound = Callable[[int, dict[str, float], Any], object]
@@ -32,7 +36,13 @@ class Membership:
 
 
 class StrategyBase(ABC, Generic[M]):
-    """The settings, the run, and the public methods that both strategies offer."""
+    """The settings, the run, and the public methods that both strategies offer.
+
+    Each instance wraps the methods that Flower calls, so that our part runs around a subclass's.
+    """
+
+    _CONFIGURE: ClassVar[str]  # this API's names for the two methods of training
+    _AGGREGATE: ClassVar[str]
 
     def __init__(self, options: dict[str, Any], on_round: OnRound | None) -> None:
         """`options` has our settings and FedAvg's arguments together."""
@@ -42,8 +52,16 @@ class StrategyBase(ABC, Generic[M]):
         ours = {name: each for name, each in options.items() if name in Settings.model_fields}
         self._settings = Settings(**ours)
         super().__init__(**{name: each for name, each in options.items() if name not in ours})
-        self._opened: Run | None = None
+        self._opened: Run[Any] | None = None
+        self._reader: Reader | None = None  # of the round under way
+        self._shown: Shown | None = None  # while a subclass aggregates
         self._retired: dict[str, bool] = {}  # site → whether it is known to have been a member
+        for method, around in (
+            (self._CONFIGURE, self._then_check),
+            (self._AGGREGATE, self._then_commit),
+            ("aggregate_evaluate", self._then_record),
+        ):
+            setattr(self, method, partial(around, getattr(self, method)))
 
     @property
     def control(self) -> Arrays:
@@ -53,15 +71,15 @@ class StrategyBase(ABC, Generic[M]):
     @property
     def members(self) -> Mapping[str, Membership]:
         """The enrolled sites by id, each with ``weight``, ``last_heard`` and ``dormant``."""
-        ledger = self._run.state.controls
+        state = self._run.state
+        weights, unknown = (
+            state.controls.weights(),
+            None if self._settings.secure_aggregation else 0.0,
+        )
         return MappingProxyType(
             {
-                site: Membership(
-                    ledger.weight_of(site) if isinstance(ledger, Ledger) else None,
-                    member.last_heard,
-                    member.dormant,
-                )
-                for site, member in self._run.state.members.sites.items()
+                site: Membership(weights.get(site, unknown), member.last_heard, member.dormant)
+                for site, member in state.members.sites.items()
             }
         )
 
@@ -71,12 +89,7 @@ class StrategyBase(ABC, Generic[M]):
         This reads every control in the ledger. It returns the relative error, and raises
         ``ScaffoldError`` if that is more than rounding.
         """
-        if not isinstance(ledger := self._run.state.controls, Ledger):
-            raise ScaffoldError(
-                "check_control needs each site's control, which secure aggregation hides. "
-                "Check a trial run without secure_aggregation."
-            )
-        return ledger.check()
+        return self._run.check_control()
 
     def retire(self, site: str | int) -> None:
         """Take a site out of c, and out of the run, for good.
@@ -104,17 +117,33 @@ class StrategyBase(ABC, Generic[M]):
     def _has_header(self, instruction: Any) -> bool:
         """Whether an instruction to train, as this API holds one, is one of ours."""
 
+    @abstractmethod
+    def _evaluations_in(self, replies: list[Any]) -> dict[int, dict[str, Any]]:
+        """Each node's own metrics, from the replies to an evaluation."""
+
+    @abstractmethod
+    def _metrics_in(self, aggregated: Any) -> MutableMapping[str, Any]:
+        """The metrics in what `aggregate_evaluate` has returned."""
+
+    @abstractmethod
+    def _after_evaluation(self, number: int) -> None:
+        """End the round, if nothing else of it will be seen."""
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a subclass has its own method of this name."""
+        return not getattr(type(self), method).__module__.startswith(f"{__package__}.")
+
     @property
-    def _run(self) -> Run:
+    def _run(self) -> Run[Any]:
         if not self._opened:
             raise ScaffoldError("The strategy has no sites yet. Ask once its run has started.")
         return self._opened
 
-    def _open(self, model: Arrays, fraction: float, minimum: int) -> Run:
+    def _open(self, model: Arrays, fraction: float, minimum: int) -> Run[Any]:
         if self._opened:
             self._opened.unlock_round()  # an interrupt may have left its round open
             self._opened = None
-        run = self._opened = Run(self._settings, model, sampling(fraction, minimum))
+        run = self._opened = open_run(self._settings, model, sampling(fraction, minimum))
         for site in list(self._retired):
             self._retire(run, site)
         return run
@@ -152,18 +181,62 @@ class StrategyBase(ABC, Generic[M]):
                 raise own_instructions()
         return instructions
 
-    def _then_commit(self, aggregate: Callable[[], tuple[M | None, Any]]) -> tuple[M | None, Any]:
+    def _then_commit(
+        self,
+        aggregate: Callable[..., tuple[M | None, Any]],
+        server_round: int,
+        replies: Iterable[Any] = (),
+        *given: Any,
+        **named: Any,
+    ) -> tuple[M | None, Any]:
         """Run a subclass's aggregation and then commit, so that the checkpoint has its changes."""
-        run = self._run
+        run, replies = self._run, named.pop("results", replies)  # the other API's word
         before = list(run.state.model.result.values())
         try:
-            model, metrics = aggregate()
+            if self._overrides(self._AGGREGATE):
+                if self._reader and isinstance(run.round, PlainRound):
+                    self._shown = Shown(run.round, self._reader, self._pack)
+                replies = list(self._shown.show(replies) if self._shown else replies)
+            model, metrics = aggregate(server_round, replies, *given, **named)
             counts = run.commit(before if model is None else self._unpack(model), metrics or {})
         finally:
+            self._shown = None
             run.unlock_round()
         return model if counts else self._result(), metrics
 
-    def _retire(self, run: Run, site: str) -> None:
+    def _aggregate(self, replies: Iterable[Any]) -> dict[str, float]:
+        """Fold the replies to the round under way and take the step. Return SCAFFOLD's metrics."""
+        run, reader, shown = self._run, self._reader, self._shown
+        assert run.round and reader
+        if shown:
+            return run.aggregate(run.round, partial(shown.take, replies))
+        answers: Answers[TrainReply] = map(  # noqa: C417, as a generator would hold the last reply
+            lambda each: (reader.sender(each), reader.read(each, TrainReply)), replies
+        )
+        answers = list(answers) if isinstance(replies, Sequence) else answers
+        return run.aggregate(run.round, partial(run.round.gather, answers))
+
+    def _then_record(
+        self,
+        aggregate: Callable[..., Any],
+        server_round: int,
+        replies: Iterable[Any] = (),
+        *given: Any,
+        **named: Any,
+    ) -> Any:
+        """Run a subclass's `aggregate_evaluate`, and keep its metrics beside each site's own."""
+        replies = list(named.pop("results", replies))
+        by_node = self._evaluations_in(replies)
+        aggregated = aggregate(server_round, replies, *given, **named)
+        if run := self._opened:
+            metrics = self._metrics_in(aggregated)
+            if metrics and self._settings.quorum < 1:
+                metrics["scaffold/evaluated-share"] = run.share_of(by_node)
+            run.journal.record_evaluation(server_round, metrics, by_node, run.state.members)
+            self._after_evaluation(server_round)
+        return aggregated
+
+    def _retire(self, run: Run[Any], site: str) -> None:
         members = run.state.members
         known = site in members.sites or site in members.lapsed or site in members.retired
         if not (self._retired.pop(site, False) or known):

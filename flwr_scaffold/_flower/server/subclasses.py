@@ -1,24 +1,35 @@
 """What a subclass of a strategy is shown of a round, and what it may not do with it.
 
 A subclass that overrides aggregation expects each site's model in its reply, as under FedAvg. So it
-gets such replies, and we put ours back in their place when it calls `super()`.
+gets such replies, and those that it hands to `super()` stand for the updates behind them.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
 
-from flwr.app import ArrayRecord, Message
-from flwr.common import FitRes, Parameters
-from flwr.server.client_proxy import ClientProxy
+from flwr.app import Array
 
 from ..._core.errors import ScaffoldError
-from ..._core.messages import TrainReply
+from ..._core.messages import Reply, TrainReply
+from ..._server.rounds.link import Failure
 from ..._server.rounds.plain import PlainRound
-from ..wire import compatibility, packets
-from .links import GridLink, ProxyLink
+from ..._server.rounds.update import Update
+from ..wire import packets
 
-Results = list[tuple[ClientProxy, FitRes]]
+
+class Reader(Protocol):
+    """How one of Flower's APIs holds a reply to training."""
+
+    def sender(self, reply: Any, /) -> int: ...
+
+    def read(self, reply: Any, kind: type[TrainReply], /) -> TrainReply | Failure: ...
+
+    def read_metrics(self, reply: Any, into: Reply, /) -> None: ...
+
+    def with_model(self, reply: Any, model: Any, /) -> Any:
+        """The reply as a FedAvg site would have sent it."""
+
+    def model_in(self, reply: Any, /) -> list[bytes]: ...
 
 
 def own_instructions() -> ScaffoldError:
@@ -43,77 +54,43 @@ def refuse_other_strategies(kind: type, ours: type, fedavg: type, methods: tuple
             )
 
 
-class ShownMessages:
-    """Replies of the Message API, with each site's model in place of our records."""
+class Shown:
+    """A round's replies, checked, with each site's model in place of our records."""
 
-    def __init__(self, round: PlainRound, link: GridLink, keys: list[str], model_key: str) -> None:
-        self._round, self._link, self._keys, self._model_key = round, link, keys, model_key
-        self._ours: dict[int, tuple[dict[str, Any], list[bytes]]] = {}  # with the model's bytes
-        self._unusable: list[Message] = []  # which only `super()` gets, to say what is wrong
+    def __init__(self, round: PlainRound, reader: Reader, pack: Callable[[list[Array]], Any]):
+        self._round, self._reader, self._pack = round, reader, pack
+        self._behind: dict[int, tuple[Update, list[bytes]]] = {}  # by node, with what was shown
 
-    def show(self, replies: Iterable[Message]) -> Iterator[Message]:
-        for message in replies:
-            node, reply = self._link.sender(message), self._link.parse(message, TrainReply)
-            if message.has_error():
-                yield message
-            elif node in self._ours or not (model := self._round.model_in(node, reply)):
-                self._unusable.append(message)
-            else:
-                arrays = list(map(packets.encode, model.values()))
-                ours = {key: each for key, each in message.content.items() if packets.is_ours(key)}
-                self._ours[node] = ours, [array.data for array in arrays]
-                record = ArrayRecord(dict(zip(self._keys, arrays, strict=True)))
-                theirs = packets.handlers_records(message.content)
-                yield compatibility.with_records(message, {self._model_key: record, **theirs})
+    def show(self, replies: Iterable[Any]) -> Iterator[Any]:
+        """The good replies, and Flower's errors."""
+        reader = self._reader
+        for each in replies:
+            node, answer = reader.sender(each), reader.read(each, TrainReply)
+            if update := self._round.check(node, answer):
+                shown = reader.with_model(each, self._pack(_encoded(update)))
+                self._round.park(update)
+                self._behind[node] = update, reader.model_in(shown)
+                yield shown
+            elif isinstance(answer, Failure) and not answer.answered:
+                yield each
 
-    def restore(self, replies: Iterable[Message]) -> Iterator[Message]:
-        for message in replies:
-            if message.has_error() or (node := self._link.sender(message)) not in self._ours:
-                yield message
+    def take(self, replies: Iterable[Any]) -> None:
+        """Fold the replies that the subclass has passed on, with the metrics that they now have."""
+        reader, updates = self._reader, []
+        for each in replies:
+            update, shown = self._behind.pop(reader.sender(each), (None, None))
+            if not update:
                 continue
-            ours, shown = self._ours[node]
-            records = message.content.array_records.values()
-            _check_unchanged([array.data for each in records for array in each.values()], shown)
-            theirs = packets.handlers_records(message.content)
-            yield compatibility.with_records(message, theirs | ours)
-        yield from self._unusable
+            if reader.model_in(each) != shown:
+                raise ScaffoldError(
+                    "The subclass changed a site's model before it called super(), which the "
+                    "site's control would not follow. Leave the reply out, or change what super() "
+                    "returns."
+                )
+            reader.read_metrics(each, update.reply)
+            updates.append(update)
+        self._round.take_chosen(updates)
 
 
-class ShownResults:
-    """The same, for the results of the NumPyClient API."""
-
-    def __init__(self, round: PlainRound, link: ProxyLink) -> None:
-        self._round, self._link = round, link
-        self._ours: dict[int, tuple[FitRes, list[bytes]]] = {}
-        self._unusable: Results = []
-
-    def show(self, results: Results) -> Iterator[tuple[ClientProxy, FitRes]]:
-        for proxy, result in results:
-            node, reply = proxy.node_id, self._link.parse(result, TrainReply)
-            if node in self._ours or not (model := self._round.model_in(node, reply)):
-                self._unusable.append((proxy, result))
-                continue
-            self._ours[node] = result, (tensors := [packets.encode(y).data for y in model.values()])
-            theirs = {key: each for key, each in result.metrics.items() if key != packets.HEADER}
-            yield (
-                proxy,
-                replace(result, parameters=Parameters([*tensors], packets.NPY), metrics=theirs),
-            )
-
-    def restore(self, results: Results) -> Iterator[tuple[ClientProxy, FitRes]]:
-        for proxy, result in results:
-            if proxy.node_id in self._ours:
-                ours, shown = self._ours[proxy.node_id]
-                _check_unchanged(result.parameters.tensors, shown)
-                metrics = {**result.metrics, packets.HEADER: ours.metrics[packets.HEADER]}
-                result = replace(result, parameters=ours.parameters, metrics=metrics)
-            yield proxy, result
-        yield from self._unusable
-
-
-def _check_unchanged(arrays: list[bytes], shown: list[bytes]) -> None:
-    if arrays != shown:
-        raise ScaffoldError(
-            "The subclass changed a site's model before it called super(), which the site's "
-            "control would not follow. Leave the reply out, or change what super() returns."
-        )
+def _encoded(update: Update) -> list[Array]:
+    return list(map(packets.encode, update.model().values()))

@@ -106,6 +106,7 @@ def train(
         and name not in training.ties
         and _has_changed(array, correction.model[name])
     }
+    correction.look_over(training)
     return reply, training
 
 

@@ -20,7 +20,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp import Grid
 
 from ..._core.algorithm import NDArray
-from ..._core.errors import PAIRING, ScaffoldError
+from ..._core.errors import PAIRING, ScaffoldError, shorten
 
 if TYPE_CHECKING:
     from flwr.supercore.run import Run as Run
@@ -84,11 +84,11 @@ def grid_behind(proxies: Iterable[ClientProxy]) -> object:
     return getattr(next(iter(proxies), None), "grid", None)
 
 
-def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.links") -> None:
+def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.mailbox") -> None:
     """Raise if the caller runs inside one of them: they leave no trace but on the call stack.
 
     The search ends at the first frame of the module `up_to`. When sites run in the server's
-    process, what lies beyond the links is the server's own stack.
+    process, what lies beyond the mailbox is the server's own stack.
     """
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) and frame.f_globals.get("__name__") != up_to:
@@ -106,8 +106,9 @@ def rounds_planned() -> int | None:
     return None
 
 
-def cause_of(error: str, *, message_api: bool = True) -> str:
+def cause_of(text: str | None, *, message_api: bool = True) -> str:
     """What went wrong, from the text that Flower makes of a node's exception."""
+    error = shorten(text or "It gave no reason. Check the node's log.")
     if ours := _OUR_ERROR.findall(error):
         return str(ours[-1]).removesuffix("'>")
     if message_api and _NO_FIT_INS.search(error):

@@ -1,6 +1,7 @@
 """A round's ``scaffold/`` metrics."""
 
 import math
+from typing import Any
 
 from ..._core.algorithm import squared_norm
 from ..rounds.link import Traffic
@@ -8,7 +9,9 @@ from ..state import State
 from .report import Report
 
 
-def readings(state: State, report: Report, traffic: Traffic, seconds: float) -> dict[str, float]:
+def readings(
+    state: State[Any], report: Report, traffic: Traffic, seconds: float
+) -> dict[str, float]:
     """The metrics of the round that has just closed, without their prefix."""
     controls, members = state.controls, state.members
     found = report.means()
@@ -19,11 +22,11 @@ def readings(state: State, report: Report, traffic: Traffic, seconds: float) -> 
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
     if state.settings.server_momentum and report.accepted:
         found["momentum"] = state.model.momentum
-    heard = [each.last_heard for site, each in members.sites.items() if site not in members.busy]
+    heard = [each.last_heard for site, each in members.sites.items() if site not in report.busy]
     return found | {
         "longest-silence": state.round - min(heard, default=state.round),
         **report.counts(),
-        "busy": len(members.busy),
+        "busy": len(report.busy),
         "dormant": sum(member.dormant for member in members.sites.values()),
         "seconds": seconds,
         "bytes-sent": traffic.sent,

@@ -1,14 +1,14 @@
-"""The account of one round: what became of each instruction, and what was measured."""
+"""The account of one round, for the log and the metrics. A round writes it, and never reads it."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..._core.algorithm import weighted_mean
 from ..._core.errors import NotFiniteError, naming, printable
 from ..._core.messages import TrainReply
-from ..rounds.link import Answers, Failure, R
+from ..rounds.link import Failure
 
 OUTCOMES = "accepted", "late", "repaired", "missed"
 
@@ -38,6 +38,7 @@ class Report:
     repaired: list[str] = field(default_factory=list)
     late: list[str] = field(default_factory=list)  # accepted, and asked in an earlier round
     missed: list[str] = field(default_factory=list)
+    busy: set[str] = field(default_factory=set)  # still working when the round ended
     rejected: int = 0
     not_enrolled: int = 0  # nodes that were asked to enrol in vain
     has_newcomer: bool = False  # some reply was its site's first
@@ -46,7 +47,6 @@ class Report:
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
     faults: dict[Fault, list[Who]] = field(default_factory=dict)
     readings: dict[str, float] = field(default_factory=dict)  # once the round has closed
-    is_resuming: bool = False  # in the first round after a resume, sites may well have no state
     causes: Counter[str] = field(default_factory=Counter)
     _explained: set[Who] = field(default_factory=set)
     _examples: dict[str, str] = field(default_factory=dict)  # cause → its first event
@@ -54,13 +54,11 @@ class Report:
         default_factory=lambda: defaultdict(list)
     )
 
-    def accept(self, reply: TrainReply, weight: float, drift: float, *, late: bool) -> None:
-        """Count a reply that was folded, whose ‖y − x‖² is `drift`."""
-        self.accepted.append(reply.site)
+    def accept(self, reply: TrainReply, weight: float, *, late: bool) -> None:
+        """Note what a reply that was folded says of itself."""
         if late:
             self.late.append(reply.site)
         self.has_newcomer |= reply.source == "new"
-        self.measure("client-drift", weight, drift)
         self.measure("control-lag", weight, reply.lag)
         self.measure("correction-kept", weight, reply.gate)
         self.site_metrics.append((reply.num_examples, reply.metrics))
@@ -72,10 +70,6 @@ class Report:
         if reply.source == "lost":  # one that took its control from the ledger has lost nothing
             self.tell("Lost control at {}", reply.site, _LOST)
 
-    def start_over(self) -> None:
-        """Forget who was missed and rejected, as the round is offered again. The causes stay."""
-        self.missed, self.rejected = [], 0
-
     def measure(self, name: str, weight: float, value: float | None) -> None:
         """Add a site's value to one of the round's weighted means."""
         if value is not None:
@@ -83,11 +77,7 @@ class Report:
 
     def means(self) -> dict[str, float]:
         """The cohort's weighted means of drift, lag and gate."""
-        return {
-            name: math.fsum(weight * value for weight, value in pairs)
-            / math.fsum(weight for weight, _ in pairs)
-            for name, pairs in self._values.items()
-        }
+        return {name: weighted_mean(pairs) for name, pairs in self._values.items()}
 
     def outcomes(self) -> dict[str, list[str]]:
         """The sites, by what became of their instructions."""
@@ -97,18 +87,12 @@ class Report:
         counts = {name: len(sites) for name, sites in self.outcomes().items()}
         return counts | {"rejected": self.rejected, "not-enrolled": self.not_enrolled}
 
-    def replies(self, answers: Answers[R], sites: Mapping[int, str]) -> Iterator[tuple[int, R]]:
-        """The readable answers. The others are logged and counted."""
-        for node, answer in answers:
-            if isinstance(answer, Failure):
-                who = None if node is None else sites.get(node, node)
-                if answer.answered:
-                    self.reject(who, answer.reason)
-                else:
-                    self.warn("Error from {}", who, answer.reason)
-            elif node is not None:
-                yield node, answer
-            del answer  # or it would stay in memory while the next one arrives
+    def failure(self, who: Who, failure: Failure) -> None:
+        """Note what came in a reply's place."""
+        if failure.answered:
+            self.reject(who, failure.reason)
+        else:
+            self.warn("Error from {}", who, failure.reason)
 
     def reject(self, who: Who, reason: object) -> None:
         self.rejected += 1

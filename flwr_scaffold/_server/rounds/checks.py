@@ -1,23 +1,17 @@
 """From a reply and what was sent, to an update or a refusal. Nothing here changes any state."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from ..._core import codec
 from ..._core.algorithm import (
     Arrays,
-    CohortMean,
-    NDArray,
-    blocks,
-    in_blocks,
     next_control,
     resting,
-    sgd_move,
     squared_norm,
     starting_control,
+    too_old,
     widen,
     zero_control,
 )
@@ -26,8 +20,9 @@ from ..._core.layout import Layout, is_positional, may_become
 from ..._core.messages import HEAVIEST, LIGHTEST, EnrolInstruction, EnrolReply, Reply, TrainReply
 from ..._core.storage import digest
 from ..state import State
-from ..stored.ledger import Entry, Ledger
-from .in_flight import Broadcast
+from ..stored.ledger import Ledger
+from .tickets import Sent
+from .update import Update
 
 LARGEST_NORM = 1e19  # its square fits float32
 
@@ -35,24 +30,12 @@ _REWRITTEN = "Remove any mod or wrapper that changes replies."
 _SAME_MODEL = "Give every site the server's model, and remove any mod that changes replies."
 
 
-@dataclass(frozen=True)
-class Update:
-    """A reply that has passed every check, decoded."""
-
-    reply: TrainReply  # with the site, its buffers and its metrics
-    entry: Entry  # its new line in the ledger, with its weight
-    control: Arrays  # the new c_i
-    old_control: Arrays  # the one that it replaces
-    start: Arrays  # the x that the site was sent
-    moves: dict[str, Iterable[NDArray]]  # y − x, in blocks that are made as they are read
-
-
-def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger) -> Update:
+def check_reply(reply: TrainReply, sent: Sent, state: State[Ledger]) -> Update:
     """Decode a reply against what its site was sent, or raise `RejectedError`."""
-    weight, (x, c) = weight_of(reply, state.settings.weighting), sent.arrays()
-    trained = _check_names(reply, x, state.layout, sent.bits, state.settings.controls)
-    delta = codec.decode(reply.delta, sent.bits, x)
-    moves = codec.decode(reply.moves, sent.bits, x)
+    ledger, bits, (x, c) = state.controls, sent.broadcast.bits, sent.broadcast.arrays()
+    weight_of(reply, state.settings.weighting)
+    trained = _check_names(reply, x, state.layout, bits, state.settings.controls)
+    delta, moves = codec.decode(reply.delta, bits, x), codec.decode(reply.moves, bits, x)
 
     # c_i += Δc_i. A match with the reply's version vouches for the old control too.
     old, holds = ledger.entries.get(reply.site), reply.source in ("own", "ledger")
@@ -62,36 +45,19 @@ def check_reply(reply: TrainReply, sent: Broadcast, state: State, ledger: Ledger
     start = starting_control(before if holds else {}, c, trained if delta else {})
     with np.errstate(over="ignore", invalid="ignore"):
         control = next_control(start, delta)
-    control |= (rests := resting(before if holds else {}, delta, ledger.too_old(reply.site)))
+    control |= resting(before if holds else {}, delta, too_old(ledger.ages_of(reply.site)))
     size = _check_control(reply, control)
-    last_heard = member.last_heard if (member := state.members.sites.get(reply.site)) else 0
 
-    norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0) + 2 * sent.control_norm
-    _check_values(reply, moves, x, norms)
-    return Update(
-        reply=reply,
-        entry=Entry(
-            weight=weight,
-            version=reply.version,
-            squared_norm=size,
-            ages=ledger.ages_after(reply.site, rests, last_heard),
-        ),
-        control=control,
-        old_control=before,
-        start=x,
-        moves={
-            name: blocks(moves[name])
-            if name in moves
-            else _derived_move(name, reply, delta, control, c)
-            for name in trained
-        },
-    )
+    own_norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0)
+    _check_values(reply, moves, x, own_norms + 2 * sent.broadcast.control_norm)
+    arrays = {"control": control, "delta": delta, "moves": moves, "buffers": reply.buffers}
+    return Update(reply, sent, arrays, size)
 
 
-def check_shapes(buffers: Arrays, cohort_mean: CohortMean) -> None:
+def check_shapes(buffers: Arrays, shapes: dict[str, tuple[int, ...]]) -> None:
     """Refuse a buffer that training has sized otherwise than at the sites before."""
     for name, buffer in buffers.items():
-        if cohort_mean.shape_of(name) not in (None, buffer.shape):
+        if shapes.get(name, buffer.shape) != buffer.shape:
             raise RejectedError(f"Its {name!r} has another shape than the others'. {_SAME_MODEL}")
 
 
@@ -182,15 +148,6 @@ def _check_control(reply: Reply, control: Arrays) -> float:
     if reply.version != digest(control):
         raise RejectedError(f"Its control is not the one that the site stored. {_REWRITTEN}")
     return size
-
-
-def _derived_move(
-    name: str, reply: TrainReply, delta: Arrays, control: Arrays, global_control: Arrays
-) -> Iterator[NDArray]:
-    """The blocks of a y − x that was not sent, as the controls give it."""
-    c = global_control[name] if name in global_control else np.zeros_like(delta[name])
-    for change, own, mean in in_blocks(delta[name], control[name], c):
-        yield sgd_move(change, own, mean, reply.step_sums[name], reply.gate)
 
 
 def _fits(layout: Layout, model: Arrays, *, rename: bool) -> bool:

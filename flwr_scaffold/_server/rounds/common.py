@@ -1,30 +1,77 @@
-"""The pieces that the plain and the secure round share: how one opens, and how it closes."""
+"""What the plain and the secure round share: how one opens, and how it closes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any, Generic
 
 import xxhash
 
 from ..._core import codec
-from ..._core.algorithm import CohortMean
-from ..._core.messages import TrainInstruction
+from ..._core.algorithm import CohortMean, weighted_mean
+from ..._core.messages import TrainInstruction, TrainReply
 from ..members import sample
 from ..reported.report import Report
-from ..state import State
+from ..state import C, State
 from . import optimizer
+from .link import Answers, Link, Requests
 
 CohortSize = Callable[[int], int]  # how many sites train, given how many could
 
 
-def sample_cohort(state: State, sites: list[str], size: CohortSize) -> list[str]:
-    return sample(sites, size, f"{state.seed}/{state.round}/train")
+class Round(ABC, Generic[C]):
+    """One round of training: `instruct`, `gather`, `step`."""
+
+    def __init__(self, state: State[C], link: Link, report: Report, size: CohortSize) -> None:
+        self.number, self.link, self.report = state.round + 1, link, report
+        self.instruction = _shared_instruction(state)
+        self.accepted: list[str] = []  # the sites whose replies were folded
+        self._state: State[C] = state
+        self._size, self._cohort_mean = size, CohortMean(state.model.x)
+        self._drifts: list[tuple[float, float]] = []  # each reply's weight, and its ‖y − x‖²
+        self._missed: list[str] = []
+        self._busy: set[str] = set()  # still working when the round ends
+
+    @abstractmethod
+    def instruct(self) -> Requests:
+        """The instructions that the strategy is to send."""
+
+    @abstractmethod
+    def gather(self, answers: Answers[TrainReply]) -> None:
+        """Take in what the sites have trained."""
+
+    @abstractmethod
+    def offer_again(self) -> None:
+        """After a `gather` that gave nothing, ask every site."""
+
+    def step(self) -> None:
+        """Take the server's step, and count the round."""
+        state, report = self._state, self.report
+        # x += η_g · mean over the cohort of (y − x)
+        if self._drifts:
+            drift = weighted_mean(self._drifts)
+            state.model = optimizer.step(
+                state.model, self._cohort_mean, drift, state.layout, state.settings
+            )
+            report.measure("client-drift", 1.0, drift)
+        # A control that is never renewed would push x for ever, so silent sites leave c.
+        for site in state.members.count_silence(self.number, set(self._missed), self._busy):
+            state.controls.suspend(site)
+        if limit := state.settings.retire_after:
+            for site in state.members.drop_silent(limit):
+                state.controls.remove(site)
+        state.round = self.number
+        report.accepted, report.missed, report.busy = self.accepted, self._missed, self._busy
+
+    def _sample(self, sites: list[str], count: int) -> list[str]:
+        return sample(sites, count, f"{self._state.seed}/{self._state.round}/train")
 
 
-def rounding_seed(state: State) -> int:
+def rounding_seed(state: State[Any]) -> int:
     """The seed of this round's rounding to `bits`. The run's own would give the cohorts away."""
     return xxhash.xxh3_64_intdigest(f"{state.seed}/{state.round}/rounding".encode())
 
 
-def shared_instruction(state: State) -> TrainInstruction:
+def _shared_instruction(state: State[Any]) -> TrainInstruction:
     """x, c and the settings, which every site gets. Each site's copy gets a ticket of its own."""
     settings, x, seed = state.settings, state.model.x, rounding_seed(state)
     packed, decays = codec.encode_control(
@@ -44,23 +91,7 @@ def shared_instruction(state: State) -> TrainInstruction:
     )
 
 
-def close(state: State, cohort_mean: CohortMean, report: Report) -> None:
-    """Take the server's step, and count the round."""
-    number = state.round + 1
-    # x += η_g · mean over the cohort of (y − x)
-    if report.accepted:
-        drift = report.means()["client-drift"]
-        state.model = optimizer.step(state.model, cohort_mean, drift, state.layout, state.settings)
-    # A control that is never renewed would push x for ever, so silent sites leave c.
-    for site in state.members.count_silence(number, report.missed):
-        state.controls.suspend(site)
-    if limit := state.settings.retire_after:
-        for site in state.members.drop_silent(limit):
-            state.controls.remove(site)
-    state.round = number
-
-
-def _is_guarded(state: State) -> bool:
+def _is_guarded(state: State[Any]) -> bool:
     """Whether the sites use the guard. Without it a network may collapse."""
     settings = state.settings
     if settings.guard != "auto":

@@ -2,6 +2,7 @@
 
 import uuid
 from collections import Counter, defaultdict
+from typing import Any
 
 from ..._core.errors import RejectedError, ScaffoldError, logger, naming
 from ..._core.layout import Layout
@@ -13,133 +14,140 @@ from ..state import State
 from ..stored.ledger import Ledger
 from .checks import check_enrolment, weight_of
 from .common import rounding_seed
-from .link import Link
+from .link import Failure, Link
 from .optimizer import Model
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
 _LONGEST_WAIT_FOR_NEWCOMERS = 8  # rounds
 
-
-def enrol(state: State, link: Link, report: Report) -> None:
-    """Enrol the nodes that are due. In the first round, this is the warm start."""
-    members = state.members
-    _enrol(state, link, report, state.round + 1)
-    for _ in range(ATTEMPTS - 1):
-        if not members.present():
-            _enrol(state, link, report, None)
-    if not members.connections and not members.lapsed:
-        raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
+Replies = dict[int, EnrolReply]  # by node
 
 
-def _enrol(state: State, link: Link, report: Report, due_in: int | None) -> None:
-    members, settings, number = state.members, state.settings, state.round + 1
-    init = settings.init if settings.controls and not settings.secure_aggregation else None
-    # A node may be an absent member, whose gradient would be released only to be thrown away.
-    cautious = len(members.present()) < len(members.sites) or bool(members.lapsed)
-    asked: set[int] = set()
-    replies: dict[int, EnrolReply] = {}
-    for _ in range(_WAVES):  # a simulation registers its nodes one by one
-        if not (nodes := members.unenrolled(due_in) - asked):
-            break
-        asked |= nodes
-        replies |= _ask(state, link, report, nodes, None if cautious else init)
-        members.refresh(link.nodes())
-        if not nodes & members.online & replies.keys():
-            break
-    if cautious and init:
-        known = members.sites.keys() | members.lapsed | members.retired
-        new = {node for node, reply in replies.items() if reply.layout and reply.site not in known}
-        replies = {node: reply for node, reply in replies.items() if node not in new}
-        replies |= _ask(state, link, report, new, init)
+class Enrolment:
+    """The way into a run. In the first round, this is the warm start."""
 
-    _admit(state, report, {node: each for node, each in replies.items() if node in members.online})
-    failed = asked - {connection.node for connection in members.connections.values()}
-    for node in sorted(failed):
-        report.tell("{} did not enrol", node, "A site takes no part until it has.")
-        members.postpone(node, number)
-    report.not_enrolled = len(failed)
-    if failed - members.online:  # it may crash each time, and return under a new id
-        members.newcomers.postpone(number, _LONGEST_WAIT_FOR_NEWCOMERS)
+    def __init__(self, state: State[Any], ledger: Ledger | None) -> None:
+        """The sites' first controls go into the `ledger`. Without one they give none."""
+        self._state, self._ledger = state, ledger
+        self._init = state.settings.init if ledger and state.settings.controls else None
+
+    def run(self, link: Link, report: Report) -> None:
+        """Enrol the nodes that are due."""
+        members = self._state.members
+        self._attempt(link, report, self._state.round + 1)
+        for _ in range(ATTEMPTS - 1):
+            if not members.present():
+                self._attempt(link, report, None)
+        if not members.connections and not members.lapsed:
+            raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
+
+    def _attempt(self, link: Link, report: Report, due_in: int | None) -> None:
+        members, number = self._state.members, self._state.round + 1
+        # A node may be an absent member, whose gradient would be released only to be thrown away.
+        cautious = len(members.present()) < len(members.sites) or bool(members.lapsed)
+        asked: set[int] = set()
+        replies: Replies = {}
+        for _ in range(_WAVES):  # a simulation registers its nodes one by one
+            if not (nodes := members.unenrolled(due_in) - asked):
+                break
+            asked |= nodes
+            replies |= self._ask(link, report, nodes, None if cautious else self._init)
+            members.refresh(link.nodes())
+            if not nodes & members.online & replies.keys():
+                break
+        if cautious and self._init:
+            known = members.sites.keys() | members.lapsed | members.retired
+            new = {node for node, each in replies.items() if each.layout and each.site not in known}
+            replies = {node: reply for node, reply in replies.items() if node not in new}
+            replies |= self._ask(link, report, new, self._init)
+
+        self._admit(
+            report, {node: each for node, each in replies.items() if node in members.online}
+        )
+        failed = asked - {connection.node for connection in members.connections.values()}
+        for node in sorted(failed):
+            report.tell("{} did not enrol", node, "A site takes no part until it has.")
+            members.postpone(node, number)
+        report.not_enrolled = len(failed)
+        if failed - members.online:  # it may crash each time, and return under a new id
+            members.newcomers.postpone(number, _LONGEST_WAIT_FOR_NEWCOMERS)
+
+    def _ask(self, link: Link, report: Report, nodes: set[int], init: Init | None) -> Replies:
+        """The replies that pass their checks. Their controls go to disk as they come."""
+        state = self._state
+        instruction = EnrolInstruction(
+            ticket=uuid.uuid4().hex,
+            round=state.round + 1,
+            model=state.model.x if self._ledger else {},
+            init=init,
+            names_open=self._layout_is_open(),
+            secure=state.settings.secure_aggregation,
+            bits=state.settings.bits,
+            seed=rounding_seed(state) + 1,
+        )
+        replies: Replies = {}
+        layouts: dict[str, Layout] = {}  # one object for all the sites that agree
+        requests = ((node, instruction) for node in sorted(nodes))
+        for node, reply in link.exchange(requests, EnrolReply):
+            if isinstance(reply, Failure):
+                report.failure(node, reply)
+                continue
+            try:
+                if node is None or node in replies or reply.ticket != instruction.ticket:
+                    raise RejectedError("It is late or repeated.")
+                control = check_enrolment(reply, instruction)
+                if reply.init and self._ledger:
+                    weight_of(reply, state.settings.weighting)
+                    self._ledger.put(reply.version, control)
+                layout = reply.layout
+                layout = layout and layouts.setdefault(layout.model_dump_json(), layout)
+                replies[node] = reply.model_copy(update={"delta": {}, "layout": layout})
+            except RejectedError as reason:
+                report.reject(reply.site, reason)
+            del reply  # or it would stay in memory while the next one arrives
+        return replies
+
+    def _admit(self, report: Report, replies: Replies) -> None:
+        state, members = self._state, self._state.members
+        # In the order of site ids, since node ids differ from run to run and sums round.
+        ordered = sorted(replies.items(), key=lambda pair: pair[1].site)
+        votes = Counter(reply.layout.model_dump_json() for _, reply in ordered if reply.layout)
+        if votes and self._layout_is_open():
+            _declare(state, Layout.model_validate_json(votes.most_common(1)[0][0]))
+        claimants = defaultdict(set)
+        for node, reply in ordered:
+            claimants[reply.site].add(node)
+        known, bind = set(members.sites), state.settings.bind_nodes
+        admitted = []
+        for node, reply in ordered:
+            refusal = members.refuse(reply.site, node, claimants[reply.site], bind)
+            if refusal := refusal or _difference(state.layout, reply.layout):
+                report.reject(reply.site, refusal)
+                continue
+            connection = Connection(node, self._enter_first_control(reply), reply.whole_model)
+            members.admit(reply.site, connection, state.round + 1)
+            admitted.append(reply.site)
+        if back := [site for site in admitted if site in known]:
+            logger.info("Back again: %s.", naming(back))
+        if new := [site for site in admitted if site not in known]:
+            logger.info("%s: %s.", "Joined" if state.round else "Enrolled", naming(new))
+
+    def _enter_first_control(self, reply: EnrolReply) -> bool:
+        """Count the control that the site gave, if any. Return whether it holds the one counted."""
+        if not (ledger := self._ledger):
+            return True
+        # A known site's control stands: a restart or a resume must not change the result.
+        if reply.init and reply.site not in ledger.entries:
+            weight = weight_of(reply, self._state.settings.weighting)
+            ledger.enter_first(reply.site, weight, reply.version)
+        return reply.kept and ledger.version_of(reply.site) == reply.version
+
+    def _layout_is_open(self) -> bool:
+        return not self._state.round and not self._state.members.sites
 
 
-def _ask(
-    state: State, link: Link, report: Report, nodes: set[int], init: Init | None
-) -> dict[int, EnrolReply]:
-    """The replies that pass their checks. Their controls go to disk as they come."""
-    secure = state.settings.secure_aggregation
-    instruction = EnrolInstruction(
-        ticket=uuid.uuid4().hex,
-        round=state.round + 1,
-        model={} if secure else state.model.x,
-        init=init,
-        names_open=_layout_is_open(state),
-        secure=secure,
-        bits=state.settings.bits,
-        seed=rounding_seed(state) + 1,
-    )
-    replies: dict[int, EnrolReply] = {}
-    layouts: dict[str, Layout] = {}  # one object for all the sites that agree
-    answers = link.exchange(((node, instruction) for node in sorted(nodes)), EnrolReply)
-    for node, reply in report.replies(answers, {}):
-        try:
-            if reply.ticket != instruction.ticket or node in replies:
-                raise RejectedError("It is late or repeated.")
-            control = check_enrolment(reply, instruction)
-            if reply.init and isinstance(state.controls, Ledger):
-                weight_of(reply, state.settings.weighting)
-                state.controls.put(reply.version, control)
-            layout = reply.layout and layouts.setdefault(
-                reply.layout.model_dump_json(), reply.layout
-            )
-            replies[node] = reply.model_copy(update={"delta": {}, "layout": layout})
-        except RejectedError as reason:
-            report.reject(reply.site, reason)
-        del reply
-    return replies
-
-
-def _admit(state: State, report: Report, replies: dict[int, EnrolReply]) -> None:
-    members, settings = state.members, state.settings
-    # In the order of site ids, since node ids differ from run to run and sums round.
-    ordered = sorted(replies.items(), key=lambda pair: pair[1].site)
-    votes = Counter(reply.layout.model_dump_json() for _, reply in ordered if reply.layout)
-    if votes and _layout_is_open(state):
-        _declare(state, Layout.model_validate_json(votes.most_common(1)[0][0]))
-    claimants = defaultdict(set)
-    for node, reply in ordered:
-        claimants[reply.site].add(node)
-    known = set(members.sites)
-    admitted = []
-    for node, reply in ordered:
-        refusal = members.refuse(reply.site, node, claimants[reply.site], settings.bind_nodes)
-        if refusal := refusal or _difference(state.layout, reply.layout):
-            report.reject(reply.site, refusal)
-            continue
-        connection = Connection(node, _enter_first_control(state, reply), reply.whole_model)
-        members.admit(reply.site, connection, state.round + 1)
-        admitted.append(reply.site)
-    if back := [site for site in admitted if site in known]:
-        logger.info("Back again: %s.", naming(back))
-    if new := [site for site in admitted if site not in known]:
-        logger.info("%s: %s.", "Joined" if state.round else "Enrolled", naming(new))
-
-
-def _enter_first_control(state: State, reply: EnrolReply) -> bool:
-    """Count the control that the site gave, if any. Return whether it holds the one counted."""
-    if not isinstance(ledger := state.controls, Ledger):
-        return True
-    # A known site's control stands: a restart or a resume must not change the result.
-    if reply.init and reply.site not in ledger.entries:
-        ledger.enter_first(reply.site, weight_of(reply, state.settings.weighting), reply.version)
-    return reply.kept and ledger.version_of(reply.site) == reply.version
-
-
-def _layout_is_open(state: State) -> bool:
-    return not state.round and not state.members.sites
-
-
-def _declare(state: State, layout: Layout) -> None:
+def _declare(state: State[Any], layout: Layout) -> None:
     """Take the majority's layout, and with it the arrays' names."""
     x = dict(zip(layout.roles, state.model.x.values(), strict=True))
     state.layout, state.model = layout, Model(x, x)

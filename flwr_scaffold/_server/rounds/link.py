@@ -1,16 +1,17 @@
 """The server's view of the network: instructions go out, and answers come back."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
-from ..._core import storage
 from ..._core.algorithm import NDArray
 from ..._core.messages import Instruction, Reply
-from ..stored.scratch import Scratch
+from ..stored.scratch import Parked, Scratch
 
 R = TypeVar("R", bound=Reply)
+Task = Literal["enrol", "train", "evaluate"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,29 @@ class Traffic:
     received: int = 0
 
 
+@dataclass(slots=True, eq=False)
+class Errand:
+    """A message whose answer has not been taken yet. Its node is busy until then."""
+
+    node: int
+    task: Task
+    round: int
+    deadline: float = math.inf
+
+
+class Wait(Protocol):
+    """The rule by which an exchange ends."""
+
+    def start(self, errands: list[Errand]) -> None:
+        """Its messages are out. These are all the errands, earlier ones too."""
+
+    def finished(self, errand: Errand) -> None:
+        """An answer has been taken, or has timed out."""
+
+    def ends_at(self, now: float) -> float:
+        """The time at which to stop waiting, unless an answer comes first."""
+
+
 Requests = Iterable[tuple[int, Instruction]]
 Answers = Iterable[tuple[int | None, R | Failure]]  # by node, where Flower tells which
 
@@ -44,8 +68,8 @@ class Link(Protocol):
     def now(self) -> float:
         """The time, in seconds."""
 
-    def busy(self) -> dict[int, int]:
-        """The nodes whose answer may still come, each with the round in which it was asked."""
+    def errands(self) -> list[Errand]:
+        """Who is busy with what."""
 
     def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
         """Send all the instructions, then yield the answers as they come."""
@@ -78,17 +102,19 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
     A reply is not safe in the SuperLink, and memory must not grow with the cohort. So one that
     comes early waits on disk.
     """
-    queue, scratch = deque(nodes), Scratch()
+    if isinstance(answers, Sequence):  # they are all here, so none need wait on disk
+        places: dict[int | None, int] = {node: place for place, node in enumerate(nodes)}
+        yield from sorted(answers, key=lambda answer: places.get(answer[0], -1))
+        return
+    queue, disk = deque(nodes), Scratch()
     expected = set(queue)
-    early: dict[int, R | Failure] = {}
+    early: dict[int, tuple[R | Failure, Parked | None]] = {}
 
     def release(node: int) -> Iterator[tuple[int, R | Failure]]:
-        answer = early.pop(node)
-        if isinstance(answer, Failure):
-            yield node, answer
-            return
-        yield node, answer.model_copy(update=storage.unflatten(scratch.view(str(node))))
-        scratch.drop(str(node))
+        answer, parked = early.pop(node)
+        if parked and not isinstance(answer, Failure):
+            answer = answer.model_copy(update=parked.read())
+        yield node, answer
 
     for node, answer in answers:
         if node is None or node not in expected:
@@ -97,10 +123,9 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
             queue.popleft()
             yield node, answer
         elif isinstance(answer, Failure):
-            early[node] = answer
+            early[node] = answer, None
         else:
-            scratch.put(str(node), storage.flatten(answer.groups()))
-            early[node] = answer.model_copy(update={group: {} for group in answer.GROUPS})
+            early[node] = answer.without_arrays(), Parked(answer.groups(), disk)
         del answer  # or it would stay in memory while the next one arrives
         expected -= {node}
         while queue and queue[0] in early:

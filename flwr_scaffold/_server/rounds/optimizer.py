@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, norm, widen
+from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, is_same, norm, widen
 from ..._core.errors import ScaffoldError
 from ..._core.layout import Layout
 from ..settings import Settings
@@ -83,11 +83,11 @@ def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
     for name, old in model.result.items():
         if edited[name].shape != old.shape:
             raise ScaffoldError(f"The strategy changed the shape of {name!r}. Keep the model's.")
-        if _same(new := cast_like(edited[name], old), old):
+        if is_same(new := cast_like(edited[name], old), old):
             continue
         if layout.roles[name] == "frozen":
             raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
-        new_x[name] = new if _same(model.x[name], old) else widen(model.x[name]) - old + new
+        new_x[name] = new if is_same(model.x[name], old) else widen(model.x[name]) - old + new
         new_result[name] = new
     x, result = _with(model.x, new_x, layout), _with(model.result, new_result, layout)
     return replace(model, x=x, result=result)
@@ -129,9 +129,4 @@ def _with(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
 
 def _can_be_averaged(old: NDArray, new: NDArray) -> bool:
     """Counters and flags take their latest values: a small share of a change rounds to none."""
-    return new.dtype.kind == "f" and old.shape == new.shape and not _same(old, new)
-
-
-def _same(one: NDArray, other: NDArray) -> bool:
-    shares_bytes = isinstance(one.base, bytes) and one.base is other.base
-    return one is other or shares_bytes or np.array_equal(one, other, equal_nan=True)
+    return new.dtype.kind == "f" and old.shape == new.shape and not is_same(old, new)

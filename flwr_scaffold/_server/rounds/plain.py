@@ -4,28 +4,29 @@ Flower does not commit a site's state together with its reply. So the ledger has
 instruction names the one that its site must hold, and a reply counts whole or not at all.
 """
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
+from functools import cache, cached_property
 
-import numpy as np
-
-from ..._core.algorithm import Arrays, CohortMean, cast_like, widen
+from ..._core.algorithm import Arrays, aged, too_old, widen
 from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainInstruction, TrainReply
 from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
-from ..stored.ledger import Ledger
-from . import common, quorum
-from .checks import Update, check_reply, check_shapes
-from .in_flight import Broadcast, InFlight, Sent
+from ..stored.ledger import Entry, Ledger
+from ..stored.scratch import Scratch
+from .checks import check_reply, check_shapes, weight_of
+from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
+from .quorum import Quorum, busy_sites
+from .tickets import Broadcast, Sent, Tickets
+from .update import Update
 
 _NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
 
 
-class PlainRound:
+class PlainRound(Round[Ledger]):
     """Sample, instruct, check and fold each reply, step.
 
     Under a quorum it may end while sites are still working. A later round counts them in full.
@@ -33,149 +34,134 @@ class PlainRound:
 
     def __init__(
         self,
-        state: State,
-        ledger: Ledger,
-        in_flight: InFlight,
+        state: State[Ledger],
         link: Link,
         report: Report,
-        *,
-        is_last: bool,
+        size: CohortSize,
+        tickets: Tickets,
+        quorum: Quorum | None,
     ) -> None:
-        self.number, self.link, self.report = state.round + 1, link, report
-        self.instruction = common.shared_instruction(state)
-        self._state, self._ledger, self._in_flight = state, ledger, in_flight
-        self._cohort_mean, self._tie_votes = CohortMean(state.model.x), TieVotes()
-        self._is_last = is_last
-        self._cohort: set[str] = set()
-        self._usable: set[str] = set()  # the sites whose replies have passed their checks
+        super().__init__(state, link, report, size)
+        self._tickets, self._quorum, self._tie_votes = tickets, quorum, TieVotes()
+        self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
+        self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
-    def sample(self, size: common.CohortSize) -> list[str]:
+    def instruct(self) -> Requests:
         """S of the N sites. Those that are still training keep their places."""
-        members, busy = self._state.members, self._busy()
-        training = {sent.site for sent in self._in_flight} & busy.keys()
-        members.behind = set() if self._is_last else members.behind | busy.keys()
+        members = self._state.members
+        busy = busy_sites(members, self.link.errands())
+        for site in busy.keys() & members.connections.keys():
+            members.connections[site].is_behind = True
+        training = {site for site, errand in busy.items() if errand.task == "train"}
         due = members.due(self.number)
-        places = max(size(len({*due, *training})), 1) - len(training)
+        places = max(self._size(len({*due, *training})), 1) - len(training)
         idle = [site for site in due if site not in busy] if places > 0 else []
-        return common.sample_cohort(self._state, idle, lambda _: places)
-
-    def instruct(self, sites: list[str]) -> Requests:
-        """Each site gets x and c, and the version of the c_i that the server has counted."""
-        members, broadcast = self._state.members, Broadcast(self.instruction)
-        sent = [self._in_flight.add(site, members.sites[site].node, broadcast) for site in sites]
-        self._cohort = {each.site for each in self._in_flight} & members.sites.keys()
-        return self._instructions(sent)
-
-    def may_end(self) -> bool:
-        """Whether a quorum has answered, or all that will, and no busy site is too late.
-
-        The last round waits for everyone, so that the final model leaves no site out.
-        """
-        if (share := self._state.settings.quorum) == 1:
-            return False
-        busy = self._busy()
-        if self._is_last:
-            return not busy
-        has_quorum = len(self._usable) >= quorum.needed(share, len(self._cohort))
-        if not has_quorum and self._cohort & busy.keys():
-            return False
-        return not quorum.is_too_late(busy, self._state.shares(), self.number + 1)
+        return self._ask(self._sample(idle, places))
 
     def gather(self, answers: Answers[TrainReply]) -> None:
         """Check and fold each reply. A site without a good one counts as not selected."""
-        members, asked = self._state.members, {sent.node: sent.site for sent in self._in_flight}
-        if self._state.settings.quorum == 1:  # otherwise timing decides the result anyway
-            answers = in_order(answers, asked)
-        for node, reply in self.report.replies(answers, asked):
-            if node not in asked or asked[node] in members.sites:  # or it has been retired since
-                self._take(node, reply, asked.get(node, reply.site))
-            del reply  # or it would stay in memory while the next one arrives
-        members.busy, pending = set(self._busy()), self.link.busy()
-        for sent in self._in_flight:
-            if sent.node not in pending:
-                self._give_up(sent)
-        self._in_flight.carry_over()
-        self._ledger.resum_if_imprecise()
+        if not self._quorum:  # otherwise timing decides the result anyway
+            answers = in_order(answers, self._asked)
+        self._take(self._checked(answers))
 
-    def _take(self, node: int, reply: TrainReply, site: str) -> None:
+    def offer_again(self) -> None:
+        self._missed, self.report.rejected = [], 0
+        self.gather(self.link.exchange(self._ask(self._state.members.present()), TrainReply))
+
+    def check(self, node: int | None, reply: TrainReply | Failure) -> Update | None:
+        """The update in a reply, unless there is a reason to refuse it, which is reported."""
+        sent = None if node is None else self._asked.get(node)
+        if isinstance(reply, Failure):
+            self.report.failure(sent.site if sent else node, reply)
+            return None
+        if sent and sent.site not in self._state.members.sites:  # it has been retired since
+            return None
         try:
-            sent = self._instruction_for(node, reply)
-            update = check_reply(reply, sent.broadcast, self._state, self._ledger)
-            check_shapes(reply.buffers, self._cohort_mean)
+            update = check_reply(reply, self._instruction_for(node, reply), self._state)
+            check_shapes(reply.buffers, self._shapes)
         except RejectedError as reason:
-            self.report.reject(site, reason)
-        else:
-            self._in_flight.remove(sent)
-            self._fold(update, sent)
+            self.report.reject(sent.site if sent else reply.site, reason)
+            return None
+        self._tickets.remove(update.sent)
+        self._shapes |= {name: buffer.shape for name, buffer in reply.buffers.items()}
+        if self._quorum:
+            self._quorum.count(changes_shares=reply.site not in self._state.controls.entries)
+        return update
 
-    def _fold(self, update: Update, sent: Sent) -> None:
+    def park(self, update: Update) -> None:
+        update.park(self._disk)
+
+    def take_chosen(self, updates: list[Update]) -> None:
+        """Fold the updates that a subclass has chosen. It may have changed their weights."""
+        usable, places = [], {node: place for place, node in enumerate(self._asked)}
+        for update in sorted(updates, key=lambda each: places[each.sent.node]):
+            try:
+                weight_of(update.reply, self._state.settings.weighting)
+                usable.append(update)
+            except RejectedError as reason:
+                self.report.reject(update.reply.site, reason)
+        self._take(usable)
+
+    def _take(self, updates: Iterable[Update]) -> None:
+        """Fold the updates, and give up on every other site that is no longer working."""
+        for update in updates:
+            self._fold(update)
+            del update  # or it would stay in memory while the next one arrives
+        errands, heard = self.link.errands(), set(self.accepted)
+        self._busy = set(busy_sites(self._state.members, errands))
+        working = {errand.node for errand in errands}
+        for sent in self._asked.values():
+            if sent.node not in working and sent.site not in heard:
+                self._give_up(sent)
+        self._asked = {}
+        self._state.controls.resum_if_imprecise()
+
+    def _fold(self, update: Update) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
-        reply, state, is_late = update.reply, self._state, sent.broadcast.round < self.number
+        reply, state, ledger = update.reply, self._state, self._state.controls
+        entry, is_late = self._entry(update), update.sent.broadcast.round < self.number
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites.
-        self._ledger.put(reply.version, update.control)
-        self._ledger.enter(reply.site, update.entry, update.control, update.old_control)
+        ledger.put(reply.version, update.read("control"))
+        ledger.enter(reply.site, entry, update.read("control"))
+        ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         # y − x joins the mean over the cohort, for the x that the site was sent.
-        buffers = self._rebased(update) if is_late else reply.buffers
-        drift = self._cohort_mean.add(update.entry.weight, update.moves, buffers, reply.ties)
-        state.layout.learn(update.moves.keys())
-        self._ledger.last_trained |= dict.fromkeys(reply.delta, self.number)
-        self._tie_votes.add([*update.moves, *reply.buffers], reply.ties)
+        moves, buffers = (
+            update.moves(),
+            self._rebased(update) if is_late else update.read("buffers"),
+        )
+        drift = self._cohort_mean.add(entry.weight, moves, buffers, reply.ties)
+        self._drifts.append((entry.weight, drift))
+        state.layout.learn(moves.keys())
+        self._tie_votes.add([*moves, *buffers], reply.ties)
 
-        self._usable.add(reply.site)
-        if not is_late:
-            state.members.behind.discard(reply.site)
-        self.report.accept(reply, update.entry.weight, drift, late=is_late)
+        self.accepted.append(reply.site)
+        self.report.accept(reply, entry.weight, late=is_late)
+        connection = state.members.connections[reply.site]
+        connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.
-        same_node = state.members.connections[reply.site].node == sent.node
-        in_step = reply.kept and not reply.repaired and same_node
+        in_step = reply.kept and not reply.repaired and connection.node == update.sent.node
         state.members.heard(reply.site, self.number, in_step=in_step)
 
     def step(self) -> None:
         """Move x by the cohort's mean."""
         self._state.layout.retie(self._tie_votes, self._state.model.x)
-        common.close(self._state, self._cohort_mean, self.report)
+        super().step()
+        self._tickets.carry_over(self._state.model.x)
 
-    def model_in(self, node: int, reply: TrainReply | Failure) -> Arrays | None:
-        """The model y that a good reply stands for. Nothing is folded."""
-        if isinstance(reply, Failure) or not (sent := self._in_flight.find(reply.ticket, node)):
-            return None
-        try:
-            update = check_reply(reply, sent.broadcast, self._state, self._ledger)
-        except RejectedError:
-            return None
-        self._usable.add(sent.site)
-        x = update.start
-        y = x | reply.buffers
-        for name, pieces in update.moves.items():
-            move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
-            y[name] = cast_like(np.asarray(x[name] + move), x[name])
-        return {name: y[reply.ties.get(name, name)] for name in y}
+    @cached_property
+    def _disk(self) -> Scratch:
+        return Scratch()
 
-    def _busy(self) -> dict[str, int]:
-        """The members that are still training or evaluating, each with the round that asked it."""
-        members = self._state.members.sites
-        if not (nodes := self.link.busy()) or self._state.settings.quorum == 1:
-            return {}
-        sites = {member.node: site for site, member in members.items()}
-        sites |= {sent.node: sent.site for sent in self._in_flight if sent.site in members}
-        return {sites[node]: asked for node, asked in nodes.items() if node in sites}
-
-    def _give_up(self, sent: Sent) -> None:
-        self._in_flight.remove(sent)
-        if sent.site in self._state.members.sites:
-            self.report.unless_explained("No usable reply from {}", sent.site, _NO_REPLY)
-            self._state.members.missed(sent.site)
-            self.report.missed.append(sent.site)
-
-    def _rebased(self, update: Update) -> Arrays:
-        """A late reply's buffers. One that others train moves by y − x, like a parameter."""
-        buffers, x = update.reply.buffers, self._state.model.x
-        trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
-        return buffers | {k: widen(buffers[k]) - update.start[k] + x[k] for k in trained}
+    def _ask(self, sites: list[str]) -> Requests:
+        """Each site gets x and c, and the version of the c_i that the server has counted."""
+        members, broadcast = self._state.members, Broadcast(self.instruction)
+        cohort = [self._tickets.add(site, members.sites[site].node, broadcast) for site in sites]
+        self._asked = {sent.node: sent for sent in self._tickets}
+        return self._instructions(cohort)
 
     def _instructions(self, cohort: list[Sent]) -> Iterator[tuple[int, TrainInstruction]]:
         """Made one at a time, since each may carry a control."""
-        whole, layout, ledger = self.instruction.model, self._state.layout, self._ledger
+        whole, layout, ledger = self.instruction.model, self._state.layout, self._state.controls
         part = layout.select(whole, "trained", "buffer") if layout.declared else whole
         digest_of = cache(lambda is_whole: digest(whole if is_whole else part))
         for sent in cohort:
@@ -184,17 +170,23 @@ class PlainRound:
             own = {
                 "ticket": sent.ticket,
                 "version": version,
-                "forget": ledger.too_old(sent.site),
+                "forget": too_old(ledger.ages_of(sent.site)),
                 "model": whole if connection.whole_model else part,
                 "model_digest": digest_of(connection.whole_model),
                 "control": ledger.read(version) if version and not connection.in_step else {},
             }
             yield sent.node, self.instruction.model_copy(update=own)
 
-    def _instruction_for(self, node: int, reply: TrainReply) -> Sent:
+    def _checked(self, answers: Answers[TrainReply]) -> Iterator[Update]:
+        for node, reply in answers:
+            if update := self.check(node, reply):
+                yield update
+            del reply, update
+
+    def _instruction_for(self, node: int | None, reply: TrainReply) -> Sent:
         """The instruction that a reply answers."""
         members = self._state.members
-        if not (sent := self._in_flight.find(reply.ticket, node)):
+        if node is None or not (sent := self._tickets.find(reply.ticket, node)):
             raise RejectedError("It is late or repeated.")
         if reply.site != sent.site:
             members.disconnect(sent.site)
@@ -202,3 +194,29 @@ class PlainRound:
         if sent.site not in members.connections:
             raise RejectedError("Its node must enrol again.")
         return sent
+
+    def _entry(self, update: Update) -> Entry:
+        """The site's new line in the ledger."""
+        reply, ledger = update.reply, self._state.controls
+        rests = update.read("control").keys() - update.read("delta").keys()
+        others = ledger.trained_since(self._state.members.sites[reply.site].last_heard)
+        return Entry(
+            weight=weight_of(reply, self._state.settings.weighting),
+            version=reply.version,
+            squared_norm=update.squared_control,
+            ages=aged(ledger.ages_of(reply.site), sorted(rests), others),
+        )
+
+    def _rebased(self, update: Update) -> Arrays:
+        """A late reply's buffers. One that others train moves by y − x, like a parameter."""
+        buffers, x = update.read("buffers"), self._state.model.x
+        start, _ = update.sent.broadcast.arrays()
+        trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
+        return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
+
+    def _give_up(self, sent: Sent) -> None:
+        self._tickets.remove(sent)
+        if sent.site in self._state.members.sites:
+            self.report.unless_explained("No usable reply from {}", sent.site, _NO_REPLY)
+            self._state.members.missed(sent.site)
+            self._missed.append(sent.site)

@@ -15,15 +15,15 @@ from typing import Any
 import numpy as np
 
 from ..._core import summand
-from ..._core.algorithm import Arrays, CohortMean, blocks
+from ..._core.algorithm import Arrays, blocks
 from ..._core.errors import ScaffoldError, logger
-from ..._core.messages import SecureInstruction
+from ..._core.messages import SecureInstruction, TrainReply
 from ..._core.summand import FEWEST_SITES, MOST_SITES, Summand
 from ..reported.report import Report
 from ..state import State
 from ..stored.totals import Totals
-from . import common
-from .link import SecureLink
+from .common import CohortSize, Round
+from .link import Answers, Requests, SecureLink
 
 _TRIES = 3  # of a round's sum
 _TRIES_AFRESH = 8
@@ -43,22 +43,39 @@ def check_size(model: Arrays, controls: bool) -> None:
         )
 
 
-class SecureRound:
+class SecureRound(Round[Totals]):
     """Sample, add up the cohort's masked parts, fold the sum, step."""
 
-    def __init__(self, state: State, totals: Totals, link: SecureLink, report: Report) -> None:
+    def __init__(
+        self,
+        state: State[Totals],
+        link: SecureLink,
+        report: Report,
+        size: CohortSize,
+        *,
+        is_resuming: bool,
+    ) -> None:
+        """In the first round after a resume, sites may well have no state."""
         if not FEWEST_SITES <= (sites := len(state.members.sites)) <= MOST_SITES:
             raise ScaffoldError(
                 f"secure_aggregation needs {FEWEST_SITES} to {MOST_SITES:,} sites, and {sites:,} "
                 "have enrolled. Change their number, or set min_available_nodes to wait for all."
             )
-        self.number, self.link, self.report = state.round + 1, link, report
-        self.instruction = common.shared_instruction(state)
-        self._state, self._totals = state, totals
-        self._cohort_mean = CohortMean(state.model.x)
+        super().__init__(state, link, report, size)
+        self._link, self._totals, self._is_resuming = link, state.controls, is_resuming
         self._drop_outs = Counter[str]()
 
-    def gather(self, size: common.CohortSize) -> None:
+    def instruct(self) -> Requests:
+        """None: a sum takes four exchanges, so `gather` sends its own."""
+        return []
+
+    def gather(self, answers: Answers[TrainReply]) -> None:
+        self._train(self._size)
+
+    def offer_again(self) -> None:
+        self._train(lambda sites: sites)
+
+    def _train(self, size: CohortSize) -> None:
         """Let a cohort train or, if the totals do not stand for the sites at hand, all of them."""
         state, totals = self._state, self._totals
         self._drop_outs.clear()
@@ -67,14 +84,10 @@ class SecureRound:
         live = due & totals.admitted | self._joiners(due - totals.admitted)
         if not totals.stale and live <= totals.ids.keys():
             count = max(size(len(due)), FEWEST_SITES)
-            self._add_changes(set(common.sample_cohort(state, sorted(live), lambda _: count)))
-        if (totals.stale or not live <= totals.ids.keys()) and not self.report.accepted:
+            self._add_changes(set(self._sample(sorted(live), count)))
+        if (totals.stale or not live <= totals.ids.keys()) and not self.accepted:
             self._sum_afresh(live)
-        self.report.missed += sorted(self._drop_outs.keys() - set(self.report.accepted))
-
-    def step(self) -> None:
-        """Move x by the cohort's mean."""
-        common.close(self._state, self._cohort_mean, self.report)
+        self._missed = sorted(self._drop_outs.keys() - set(self.accepted))
 
     def _joiners(self, waiting: set[str]) -> set[str]:
         """The new sites that may join now. A lone one's control would show in the totals."""
@@ -113,7 +126,7 @@ class SecureRound:
         if waiting or not groups:
             self.report.tell("The controls could not be summed afresh", None, "Each round tries.")
             return
-        for site in sorted(totals.ids.keys() - set(self.report.accepted)):
+        for site in sorted(totals.ids.keys() - set(self.accepted)):
             self.report.tell("{} missed a fresh sum", site, "The model fits the others for now.")
         totals.clear()
         for summed in groups:
@@ -136,7 +149,7 @@ class SecureRound:
             return None
         instruction = self._instruction(afresh=afresh)
         site_at = {state.members.sites[site].node: site for site in sorted(sites)}
-        result = self.link.secure_sum(
+        result = self._link.secure_sum(
             [
                 (node, instruction.model_copy(update={"version": totals.ids.get(site, "")}))
                 for node, site in site_at.items()
@@ -148,12 +161,12 @@ class SecureRound:
             totals.ranges = None  # nothing was unmasked, and the site is not at fault
             return self._sum(sites, may_unmask, afresh=afresh)
         for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
-            if not (report.is_resuming and reason == summand.LOST_CONTROL):
+            if not (self._is_resuming and reason == summand.LOST_CONTROL):
                 report.warn("{} dropped out", site, reason)
             self._drop_outs[site] += 1
             totals.stale |= reason == summand.LOST_CONTROL
         if result.total is None:
-            if not (report.is_resuming and totals.stale and not afresh):
+            if not (self._is_resuming and totals.stale and not afresh):
                 report.warn("A secure sum was given up", None, result.why_not)
             return None
         total = summand.decode(
@@ -166,7 +179,7 @@ class SecureRound:
             why = "Not every site reports the same, finite ones."
             report.tell("The metrics are left out", None, why)
         shared = names.pop() if len(names) == 1 else "[]"
-        report.site_metrics.append(_mean_metrics(total, shared, self.link.weight_key))
+        report.site_metrics.append(_mean_metrics(total, shared, self._link.weight_key))
         return total, dict.fromkeys(summed, instruction.ticket)
 
     def _instruction(self, *, afresh: bool) -> SecureInstruction:
@@ -180,7 +193,7 @@ class SecureRound:
             afresh=afresh,
             ranges=None if afresh else self._totals.ranges,
             uniform=self._state.settings.weighting == "uniform",
-            weight_key=self.link.weight_key,
+            weight_key=self._link.weight_key,
         )
 
     def _fold(self, total: Summand, sites: list[str]) -> None:
@@ -200,11 +213,11 @@ class SecureRound:
             {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained},
             {},
         )
-        report.measure("client-drift", weight, figures["drift"] / weight)
+        self._drifts.append((weight, figures["drift"] / weight))
         if guarded := figures["guarded"]:
             report.measure("correction-kept", guarded, figures["gate"] / guarded)
         for site in sites:
-            report.accepted.append(site)
+            self.accepted.append(site)
             state.members.heard(site, self.number, in_step=True)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..._core import storage
-from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError
 from ..._core.layout import Layout
 from ..members import Member, Members
@@ -41,15 +40,6 @@ class _Metadata(BaseModel):
     train_config: dict[str, str] | None = None
 
 
-def make_controls(
-    settings: Settings, folder: Path | None, total: Arrays, metadata: dict[str, Any]
-) -> Ledger | Totals:
-    """The ledger or, under secure aggregation, the totals."""
-    if settings.secure_aggregation:
-        return Totals(total=total, **metadata)
-    return Ledger(folder and folder / CONTROLS, total, metadata)
-
-
 def is_part_of_a_run(path: Path) -> bool:
     """Whether a file, which need not exist, has a place of its own in some run's folder."""
     path = path.resolve()
@@ -59,11 +49,9 @@ def is_part_of_a_run(path: Path) -> bool:
     return path.name.lower() in ours and (path.parent / CHECKPOINT).exists()
 
 
-def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) -> None:
+def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, Any]) -> None:
     """Write the checkpoint. Until the last rename, the folder holds the previous one."""
     layout, model, members = state.layout, state.model, state.members
-    if isinstance(state.controls, Ledger):
-        state.controls.flush()
     if state.fingerprints and not (folder / CHECKPOINT).exists():
         storage.write(folder / _FROZEN, {"model": layout.select(model.x, "frozen")}, durable=True)
     x, result = (layout.select(each, "trained", "buffer") for each in (model.x, model.result))
@@ -89,7 +77,7 @@ def save(folder: Path, state: State, last_round: int, sampling: dict[str, Any]) 
     storage.write(folder / CHECKPOINT, groups, metadata.model_dump_json(), durable=True)
 
 
-def load(folder: Path) -> tuple[State, dict[str, Any]]:
+def load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     """The state, with the settings that it was run with, and the sampling arguments."""
     if not (folder / CHECKPOINT).is_file():
         cause = "holds no SCAFFOLD checkpoint" if folder.is_dir() else "is not a folder"
@@ -102,7 +90,7 @@ def load(folder: Path) -> tuple[State, dict[str, Any]]:
         ) from error
 
 
-def _load(folder: Path) -> tuple[State, dict[str, Any]]:
+def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     groups, text = storage.read(folder / CHECKPOINT)
     stored = json.loads(text)
     metadata = _Metadata.model_validate(_from_format_1(stored) if "progress" in stored else stored)
@@ -115,7 +103,8 @@ def _load(folder: Path) -> tuple[State, dict[str, Any]]:
         for group, arrays in groups.items()
         if group.startswith(_MOMENT)
     }
-    state = State(
+    total = groups.get("total", {})
+    state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
         round=metadata.round,
@@ -123,7 +112,9 @@ def _load(folder: Path) -> tuple[State, dict[str, Any]]:
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},
         model=Model(x, layout.tie(x | groups.get("result", {})), moments, metadata.averaged),
         members=Members(metadata.members, metadata.retired, metadata.lapsed),
-        controls=make_controls(settings, folder, groups.get("total", {}), metadata.controls),
+        controls=Totals(total=total, **metadata.controls)
+        if settings.secure_aggregation
+        else Ledger(folder / CONTROLS, total, metadata.controls),
         train_config=metadata.train_config,
     )
     return state, metadata.sampling

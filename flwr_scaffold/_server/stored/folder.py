@@ -14,9 +14,8 @@ from ..._core.errors import ScaffoldError, logger
 from ..._core.layout import is_positional, may_become
 from ..reported import history
 from ..settings import Settings
-from ..state import State
+from ..state import C, State
 from . import checkpoint
-from .ledger import Ledger
 
 _FIXED = "weighting", "controls", "secure_aggregation"  # they give the stored state its meaning
 
@@ -48,15 +47,13 @@ class StateFolder:
             finally:
                 self._left_as = self._stamp()
 
-    def resume(self, fresh: State, sampling: dict[str, Any]) -> State:
+    def resume(self, fresh: State[C], sampling: dict[str, Any]) -> State[C]:
         """Carry on from the checkpoint, if it is this run's. Without one, start afresh."""
         state = fresh
         if (self.path / checkpoint.CHECKPOINT).exists():
             state, old_sampling = checkpoint.load(self.path)
             if difference := _difference(state, fresh.model.x):
                 raise self._refusal(f"is from another model: {difference}", "Use that model")
-            if isinstance(state.controls, Ledger):
-                state.controls.check()
             settings = self._reconcile(state.settings, fresh.settings)
             logger.info("Resuming after round %d from %s", state.round, self.path)
             _log_changes(state.settings.in_use() | old_sampling, settings.in_use() | sampling)
@@ -65,8 +62,6 @@ class StateFolder:
         history.rewind(self.path, state.round)
         storage.sweep(self.path)
         storage.sweep(self.path / checkpoint.CONTROLS)
-        if isinstance(state.controls, Ledger):
-            state.controls.prune()
         return state
 
     def _reconcile(self, old: Settings, new: Settings) -> Settings:
@@ -90,7 +85,7 @@ def _log_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
             logger.info("The run goes on with %s=%r. It had %r.", name, value, old[name])
 
 
-def _difference(state: State, given: Arrays) -> str | None:
+def _difference(state: State[Any], given: Arrays) -> str | None:
     stored = state.model.x
     if len(stored) != len(given):
         return f"it has {len(stored)} arrays, and this one has {len(given)}"

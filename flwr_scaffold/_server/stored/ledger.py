@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import storage
-from ..._core.algorithm import LONGEST_REST, Arrays, in_blocks, norm, squared_norm
+from ..._core.algorithm import Arrays, in_blocks, norm, squared_norm
 from ..._core.errors import ScaffoldError
 from .scratch import Scratch
 
@@ -104,24 +103,18 @@ class Ledger:
         entries = {site: asdict(entry) for site, entry in self.entries.items()}
         return {"entries": entries, "scale": self._scale, "last_trained": self.last_trained}
 
-    def weight_of(self, site: str) -> float:
-        return self.entries[site].weight if site in self.entries else 0.0
+    def weights(self) -> dict[str, float]:
+        return {site: entry.weight for site, entry in self.entries.items()}
 
     def version_of(self, site: str) -> str:
         return self.entries[site].version if site in self.entries else ""
 
-    def too_old(self, site: str) -> list[str]:
-        """The arrays that the site has left to others. Its old control would pull them for ever."""
-        ages = self.entries[site].ages if site in self.entries else {}
-        return [name for name, age in ages.items() if age >= LONGEST_REST]
+    def ages_of(self, site: str) -> dict[str, int]:
+        return self.entries[site].ages if site in self.entries else {}
 
-    def ages_after(self, site: str, rests: Iterable[str], last_heard: int) -> dict[str, int]:
-        """An entry's `ages`, after a round in which these arrays rest."""
-        ages = self.entries[site].ages if site in self.entries else {}
-        return {
-            name: ages[name] + (self.last_trained.get(name, 0) >= last_heard) if name in ages else 0
-            for name in rests
-        }
+    def trained_since(self, server_round: int) -> set[str]:
+        """The arrays that some site has trained in that round or later."""
+        return {name for name, last in self.last_trained.items() if last >= server_round}
 
     def put(self, version: str, control: Arrays) -> None:
         """Put a control on disk. It counts once it is entered."""
@@ -146,10 +139,11 @@ class Ledger:
             )
         return control
 
-    def enter(self, site: str, entry: Entry, control: Arrays, before: Arrays) -> None:
-        """Add or replace a site's entry. `before` is the control of the entry that it had."""
+    def enter(self, site: str, entry: Entry, control: Arrays) -> None:
+        """Add or replace a site's entry. The control that it replaces must have been checked."""
         old = self.entries.get(site)
         if old and old.counted:
+            before = self.view(old.version)
             _add(self.total, entry.weight, control, less=before)
             _add(self.total, -old.weight, {k: v for k, v in before.items() if k not in control})
             if entry.weight != old.weight:
@@ -167,7 +161,7 @@ class Ledger:
         """Add a new site's entry, for a control that is on disk."""
         control = self.read(version)
         size = squared_norm(array for _, array in sorted(control.items()))
-        self.enter(site, Entry(weight=weight, version=version, squared_norm=size), control, {})
+        self.enter(site, Entry(weight=weight, version=version, squared_norm=size), control)
 
     def suspend(self, site: str) -> None:
         """Leave a site out of the total, until its next entry."""

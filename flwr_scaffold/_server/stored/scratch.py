@@ -2,6 +2,7 @@
 
 import mmap
 import tempfile
+import uuid
 import weakref
 from collections import defaultdict
 from functools import lru_cache
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError
 
@@ -63,6 +65,19 @@ class Scratch:
     def drop(self, key: str) -> None:
         offset, size, _ = self._places.pop(key)
         self._free[size].append(offset)
+
+
+class Parked:
+    """Groups of arrays that wait in a `Scratch` for as long as this object lives."""
+
+    def __init__(self, groups: storage.Groups, disk: Scratch) -> None:
+        self._disk, self._key, self._groups = disk, uuid.uuid4().hex, list(groups)
+        disk.put(self._key, storage.flatten(groups))
+        weakref.finalize(self, disk.drop, self._key)
+
+    def read(self) -> dict[str, Arrays]:
+        found = storage.unflatten(self._disk.view(self._key))
+        return {group: found.get(group, {}) for group in self._groups}
 
 
 @lru_cache(maxsize=8)

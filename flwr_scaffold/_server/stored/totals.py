@@ -33,6 +33,10 @@ class Totals(BaseModel):
         self.squared_norms += summed.figures["norm change"]
         self.ids |= ids
 
+    def weights(self) -> dict[str, float]:
+        """Those of the sites' weights that are known: the sums hide them all."""
+        return {}
+
     def clear(self) -> None:
         """Forget every site's part, before all are summed afresh."""
         self.total, self.weight, self.squared_norms = {}, 0.0, 0.0

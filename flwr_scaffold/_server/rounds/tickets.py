@@ -1,34 +1,37 @@
-"""What was sent to whom, from the instruction until the reply. It outlives a round."""
+"""What each instruction held, from when it is sent until its reply is decoded."""
 
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._core import storage
-from ..._core.algorithm import Arrays, norm
+from ..._core.algorithm import Arrays, is_same, norm
 from ..._core.messages import TrainInstruction
-from ..stored.scratch import Scratch
+from ..stored.scratch import Parked, Scratch
 
 
 class Broadcast:
     """What all the instructions of one round have in common, as the sites will decode it."""
 
     def __init__(self, instruction: TrainInstruction) -> None:
-        self.round, self.bits, self.key = instruction.round, instruction.bits, uuid.uuid4().hex
-        control = instruction.decoded_control()
-        self.control_norm = norm(control.values())
-        self._kept: dict[str, Arrays] | Scratch = {"x": instruction.model, "c": control}
+        self.round, self.bits = instruction.round, instruction.bits
+        self._names = list(instruction.model)
+        self._x, self._c = instruction.model, instruction.decoded_control()
+        self._parked: list[Parked] = []
+        self.control_norm = norm(self._c.values())
 
     def arrays(self) -> tuple[Arrays, Arrays]:
         """x and c."""
-        kept = self._kept
-        groups = storage.unflatten(kept.view(self.key)) if isinstance(kept, Scratch) else kept
-        return groups["x"], groups.get("c", {})
+        x, c = self._x, self._c
+        for groups in map(Parked.read, self._parked):
+            x, c = x | groups["x"], c | groups["c"]
+        return {name: x[name] for name in self._names}, c
 
-    def move_to(self, disk: Scratch) -> None:
-        if not isinstance(self._kept, Scratch):
-            disk.put(self.key, storage.flatten(self._kept))
-            self._kept = disk
+    def park(self, model: Arrays, disk: Scratch) -> None:
+        """Move to disk all that today's model does not hold anyway, as it does frozen arrays."""
+        outdated = {name: x for name, x in self._x.items() if not is_same(x, model[name])}
+        if outdated or self._c:
+            self._parked.append(Parked({"x": outdated, "c": self._c}, disk))
+        self._x, self._c = {name: model[name] for name in self._x.keys() - outdated.keys()}, {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class Sent:
     broadcast: Broadcast
 
 
-class InFlight:
+class Tickets:
     """The instructions that await replies. A reply finds its own by the ticket that it echoes."""
 
     def __init__(self) -> None:
@@ -61,12 +64,9 @@ class InFlight:
         return sent if sent and sent.node == node else None
 
     def remove(self, sent: Sent) -> None:
-        del self._by_ticket[sent.ticket]
+        self._by_ticket.pop(sent.ticket, None)
 
-    def carry_over(self) -> None:
+    def carry_over(self, model: Arrays) -> None:
         """End a round. What it takes to decode the late replies waits on disk, not in memory."""
-        wanted = {sent.broadcast.key: sent.broadcast for sent in self}
-        for key in self._disk.keys() - wanted.keys():
-            self._disk.drop(key)
-        for broadcast in wanted.values():
-            broadcast.move_to(self._disk)
+        for broadcast in {sent.broadcast for sent in self}:
+            broadcast.park(model, self._disk)

@@ -1,0 +1,95 @@
+"""One round's traffic over a ``Grid`` of the Message API."""
+
+from collections.abc import Iterable, Iterator
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, Metadata
+
+from ..._core.errors import ScaffoldError
+from ..._core.messages import EnrolReply, Reply
+from ..._server.rounds.link import Answers, Errand, Failure, R, Requests, Task, Traffic, Wait
+from ..wire import compatibility, packets
+from .mailbox import Mailbox
+
+
+class GridLink:
+    """A round's link over a ``Grid``."""
+
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        number: int,
+        configs: dict[str, ConfigRecord],
+        *,
+        model_key: str,
+        weight_key: str,
+    ) -> None:
+        self.grid, self.weight_key, self.traffic = mailbox.grid, weight_key, Traffic()
+        self._mailbox, self._number = mailbox, number
+        self._configs, self._model_key = configs, model_key
+        self._recipients: dict[str, int] = {}  # by message id
+        self._handed_out: list[Metadata] = []
+
+    def nodes(self) -> Iterable[int]:
+        return self.grid.get_node_ids()
+
+    def now(self) -> float:
+        return self._mailbox.clock.now()
+
+    def errands(self) -> list[Errand]:
+        return list(self._mailbox.errands.values())
+
+    def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
+        replies = self.send(self.encode(requests), "enrol" if kind is EnrolReply else "train")
+        return map(lambda reply: (self.sender(reply), self.read(reply, kind)), replies)  # noqa: C417
+
+    def encode(self, requests: Requests) -> Iterator[Message]:
+        encoder = packets.Encoder(self._model_key)
+        for node, instruction in requests:
+            content = encoder.content(instruction)
+            content.update(self._configs)
+            self.traffic.sent += packets.size(content)
+            yield Message(content, node, MessageType.TRAIN, group_id=str(instruction.round))
+
+    def send(
+        self, messages: Iterable[Message], task: Task, wait: Wait | None = None
+    ) -> Iterator[Message]:
+        """Push the messages, and yield the replies to that task as they come, late ones too."""
+        self._mailbox.push(messages, task, self._number)
+        self._recipients = {key: errand.node for key, errand in self._mailbox.errands.items()}
+        yield from self._mailbox.collect(task, self._number, wait)
+
+    def expect(self, messages: list[Message]) -> None:
+        """Note messages that someone else may push, and so give their ids."""
+        self._handed_out = [message.metadata for message in messages]
+
+    def sender(self, message: Message) -> int:
+        while self._handed_out:
+            if message_id := (sent := self._handed_out.pop()).message_id:
+                self._recipients[message_id] = sent.dst_node_id
+        # The SuperLink's own errors do not come from the node that they are about.
+        about = message.metadata
+        return self._recipients.get(about.reply_to_message_id, about.src_node_id)
+
+    def read(self, message: Message, kind: type[R]) -> R | Failure:
+        if message.has_error():
+            return Failure(compatibility.cause_of(message.error.reason))
+        self.traffic.received += packets.size(message.content)
+        try:
+            reply = packets.from_content(kind.model_validate, message.content)
+        except ScaffoldError as error:
+            return Failure(str(error), answered=True)
+        self.read_metrics(message, reply)
+        return reply
+
+    def read_metrics(self, message: Message, reply: Reply) -> None:
+        reply.metrics = packets.metrics_in(message.content)
+        reply.records = packets.handlers_records(message.content)
+        reply.num_examples = reply.metrics.get(self.weight_key)
+
+    def with_model(self, message: Message, model: ArrayRecord) -> Message:
+        theirs = packets.handlers_records(message.content)
+        return compatibility.with_records(message, {self._model_key: model, **theirs})
+
+    def model_in(self, message: Message) -> list[bytes]:
+        records = message.content.array_records.values()
+        return [array.data for record in records for array in record.values()]

@@ -1,0 +1,57 @@
+"""A reply that has passed its checks, on its way to the fold."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from ..._core.algorithm import Arrays, NDArray, blocks, cast_like, in_blocks, sgd_move
+from ..._core.messages import TrainReply
+from ..stored.scratch import Parked, Scratch
+from .tickets import Sent
+
+
+class Update:
+    """A site's new control and its y − x, decoded. It can be read any number of times."""
+
+    def __init__(
+        self, reply: TrainReply, sent: Sent, arrays: dict[str, Arrays], squared_control: float
+    ) -> None:
+        """`arrays` has the new control, and the reply's own groups as they were decoded."""
+        self.reply, self.sent = reply.without_arrays(), sent
+        self.squared_control = squared_control  # ‖c_i‖²
+        self._arrays: dict[str, Arrays] | Parked = arrays
+
+    def park(self, disk: Scratch) -> None:
+        """Wait on disk, so that memory does not grow with the cohort."""
+        if not isinstance(self._arrays, Parked):
+            self._arrays = Parked(self._arrays, disk)
+
+    def read(self, group: str) -> Arrays:
+        """The new "control", its "delta", or the "buffers"."""
+        arrays = self._arrays
+        return (arrays.read() if isinstance(arrays, Parked) else arrays)[group]
+
+    def moves(self) -> dict[str, Iterable[NDArray]]:
+        """y − x for each array that was trained, in blocks that are made as they are read."""
+        (x, c), explicit = self.sent.broadcast.arrays(), self.read("moves")
+        delta, control, reply = self.read("delta"), self.read("control"), self.reply
+
+        def derived(name: str) -> Iterator[NDArray]:
+            mean = c[name] if name in c else np.zeros_like(delta[name])
+            for change, own, of_all in in_blocks(delta[name], control[name], mean):
+                yield sgd_move(change, own, of_all, reply.step_sums[name], reply.gate)
+
+        return {
+            name: blocks(explicit[name]) if name in explicit else derived(name)
+            for name in x
+            if name in explicit or name in reply.step_sums
+        }
+
+    def model(self) -> Arrays:
+        """y, as the site would have sent it to FedAvg."""
+        x, _ = self.sent.broadcast.arrays()
+        y = x | self.read("buffers")
+        for name, pieces in self.moves().items():
+            move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
+            y[name] = cast_like(np.asarray(x[name] + move), x[name])
+        return {name: y[self.reply.ties.get(name, name)] for name in y}
