@@ -46,6 +46,17 @@ def cast_like(values: NDArray, like: NDArray) -> NDArray:
     return np.asarray(values).astype(like.dtype, copy=False)
 
 
+def as_held(array: NDArray, dtype: str) -> NDArray:
+    """The array after the rounding that a model of floats in this dtype gives it."""
+    if dtype == "bfloat16":  # which NumPy lacks: the upper half of a float32, rounded to even
+        bits = array.astype(np.float32).view(np.uint32)
+        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000, np.uint32).view(
+            np.float32
+        )
+    with np.errstate(over="ignore"):
+        return array if np.dtype(dtype).itemsize >= array.itemsize else array.astype(dtype)
+
+
 def is_same(one: NDArray, other: NDArray) -> bool:
     """Whether two arrays are equal, which is seen at a glance if they view one message's bytes."""
     shares_bytes = isinstance(one.base, bytes) and one.base is other.base
@@ -154,7 +165,7 @@ class CohortMean:
     def add(
         self,
         weight: float,
-        moves: dict[str, Iterable[NDArray]],
+        moves: Mapping[str, Iterable[NDArray]],
         buffers: Arrays,
         ties: dict[str, str],
     ) -> float:

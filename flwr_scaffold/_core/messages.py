@@ -129,6 +129,7 @@ class TrainReply(Reply):
     gate: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
     lag: float | None = Field(default=None, ge=0, le=1e100)
     notices: list[str] = Field(default=[], max_length=MOST_NOTICES)  # for the server's log
+    remarks: list[str] = Field(default=[], max_length=MOST_NOTICES)  # likewise, but no warnings
     checksum: str = ""
 
     @property

@@ -19,8 +19,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from .._core.algorithm import NDArray, sample_places, squared_norm
+from .._core.algorithm import NDArray, sample_places
 from .._core.errors import ScaffoldError
+from .._site.training import Correction
+from .witness import foreign_step, witnessed
 
 Tensor = Any
 Variable = Any
@@ -46,7 +48,7 @@ class Recorded:
     steps: int
     gates: float  # Σ t
     sums: list[NDArray]  # Σ γ
-    paths: list[NDArray]  # a `sample` in three rows: before the first step, lowest and highest
+    paths: list[NDArray]  # a `sample` in two rows: before the first step, and after the last
 
 
 class Corrector:
@@ -54,6 +56,9 @@ class Corrector:
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         self.variables: list[Variable] = []  # of the model
+        self.foreign_step = foreign_step(optimizer)
+        self.interferes: bool | None = None  # known once such a step has been taken or traced
+        self.keeps_an_average: bool = optimizer.use_ema
         self._optimizer, self._round_mark = optimizer, 0.0
         self._build, self._apply = optimizer.build, optimizer.apply
         self._update = optimizer._backend_update_step
@@ -80,7 +85,7 @@ class Corrector:
             self._add_state(variables)
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        """Around a step: note where the variables start, and how far they go."""
+        """Around a step: note where the variables start, and where they end."""
         if round := current_round.get():
             round.applying()
         if trainable_variables is not None and not self._optimizer.built:
@@ -98,9 +103,7 @@ class Corrector:
         self._starts.assign(starts)
         self._has_started.assign(1)
         self._apply(grads, trainable_variables)
-        now = self._samples()
-        self._lowest.assign(ops.minimum(self._lowest, now))
-        self._highest.assign(ops.maximum(self._highest, now))
+        self._lasts.assign(self._samples())
 
     def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
         key = self._optimizer._var_key
@@ -121,21 +124,25 @@ class Corrector:
             ops.cast(ops.reshape(joined[start:end], each.shape), each.dtype)
             for (start, end), each in zip(pairwise([0, *self._ends]), self.variables, strict=True)
         ]
-        self._update(corrected, self.variables, rate)
+        if self.foreign_step and self.interferes is None:
+            with witnessed(corrected) as witness:
+                self._update(corrected, self.variables, rate)
+            self.interferes = witness.saw_interference
+        else:
+            self._update(corrected, self.variables, rate)
 
     # For the round, on the host.
 
-    def load(self, corrections: list[NDArray | None], controls: list[NDArray | None]) -> None:
-        """Start a round with c − c_i and, under the guard, c_i. None stands for zeros."""
-        bearing = self._flat(controls)
-        size = squared_norm([bearing])
+    def load(self, correction: Correction, names: list[str]) -> None:
+        """Start a round in which the variables stand for these arrays."""
+        corrections = [correction.of(k) if k in correction.control else None for k in names]
+        bearing = self._flat(list(map(correction.guarded_by, names)))
+        size = correction.squared_control(names)
         self._correction.assign(self._flat(corrections))
         self._bearing.assign(bearing / (size or 1.0))
         self._unguarded.assign(float(not size))
         for each in self._sums, self._totals, self._has_started:
             each.assign(np.zeros(each.shape, self._dtype))
-        self._lowest.assign(np.full(self._lowest.shape, np.inf, self._dtype))
-        self._highest.assign(np.full(self._highest.shape, -np.inf, self._dtype))
         self._round_mark = float(1 + secrets.randbits(23))
         self._mark.assign(self._round_mark)
 
@@ -157,7 +164,7 @@ class Corrector:
             total.reshape(each.shape) for total, each in zip(sums, self.variables, strict=True)
         ]
         ends = list(accumulate(map(len, self._places)))
-        paths = np.stack([values_of(each) for each in (self._starts, self._lowest, self._highest)])
+        paths = np.stack([values_of(each) for each in (self._starts, self._lasts)])
         return Recorded(round(steps), gates, shaped, np.split(paths, ends[:-1], axis=1))
 
     def _add_state(self, variables: Sequence[Variable]) -> None:
@@ -178,9 +185,8 @@ class Corrector:
         self._counts = add("counts")  # 1 in a round, and 0 outside it or in `uncorrected()`
         self._sums = add("sums", sum(sizes))
         self._totals = add("totals", 2)  # K and Σ t
-        self._starts, self._lowest, self._highest = (
-            add(name, sum(map(len, self._places))) for name in ("starts", "lowest", "highest")
-        )
+        samples = sum(map(len, self._places))
+        self._starts, self._lasts = add("starts", samples), add("lasts", samples)
         self._has_started = add("has_started")
         self._mark = add("mark")  # shows that the others are still this round's
         built.add(self)

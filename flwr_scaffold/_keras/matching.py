@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._core.algorithm import Arrays, NDArray, cast_like, sample
+from .._core.algorithm import Arrays, NDArray, as_held, cast_like, sample
 from .._core.errors import ScaffoldError
-from .._core.storage import fingerprint
 from .._site import notices, pause
+from .._site.index import Index
 from .._site.path import Path
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector, Recorded, Variable, built, current_round, values_of
@@ -32,12 +32,12 @@ class _Trained:
     total: NDArray
     steps: int
     paths: list[NDArray] = field(default_factory=list)  # one for each optimiser
+    is_averaged: bool = False  # by Keras itself, under `use_ema`
 
-    def has_strayed(self, returned: NDArray) -> bool:
-        """Whether the returned array lies outside all that its corrected steps have passed."""
-        points = np.concatenate(self.paths)
-        path = Path(points[:-1], points[1:])
-        return path.is_finite and path.has_strayed(sample(returned))
+    def ends_at(self, returned: NDArray) -> bool:
+        """Whether the returned array is what one of its optimisers left, or plainly harmless."""
+        paths = [Path(before=each[:1], after=each[1:]) for each in self.paths]
+        return self.is_averaged or any(not p.is_finite or p.ends_at(returned) for p in paths)
 
 
 class KerasMatcher:
@@ -49,7 +49,7 @@ class KerasMatcher:
         self._correctors: list[Corrector] = []
         self._given: dict[int, str | None] = {}  # by a variable's id: whose correction it gets
         self._recorded: list[tuple[Corrector, Recorded]] = []
-        self._by_start: dict[tuple[object, ...], dict[bytes, list[str]]] = {}
+        self._received = Index(correction.model)
 
     @property
     def stepped(self) -> bool:
@@ -96,6 +96,9 @@ class KerasMatcher:
                 "None of the Keras variables that were trained started as an array that was "
                 "received. Call set_weights before fit."
             )
+        for corrector, _ in self._recorded:
+            if name := corrector.foreign_step:
+                correction.foreign_step(name, interferes=bool(corrector.interferes))
         steps = sum(recorded.steps for _, recorded in self._recorded)
         gate = min(sum(recorded.gates for _, recorded in self._recorded) / steps, 1.0)
         means = {name: np.asarray(each.total / each.steps) for name, each in trained.items()}
@@ -104,18 +107,17 @@ class KerasMatcher:
             steps=max(each.steps for each in trained.values()),
             mean_gradient=means if correction.enabled else {},
             start={
-                k: cast_like(_as_held(x[k], each.variable), x[k]) for k, each in trained.items()
+                k: cast_like(as_held(x[k], each.variable.dtype), x[k])
+                for k, each in trained.items()
             },
             end={name: returned[name] for name in trained},
             gate=gate if correction.guard else None,
         )
 
     def _take_on(self, corrector: Corrector, *, may_be_loaded: bool) -> None:
-        correction = self._correction
         self._give_names(corrector.variables, may_be_loaded)
         names = [self._given[id(each)] or "" for each in corrector.variables]
-        controls = [correction.control.get(name) if correction.guard else None for name in names]
-        corrector.load(list(map(correction.of, names)), controls)
+        corrector.load(self._correction, names)
         corrector.count_steps(not pause.is_paused(self._thread))
         self._correctors.append(corrector)
 
@@ -125,8 +127,9 @@ class KerasMatcher:
 
     def _give_names(self, variables: list[Variable], may_be_loaded: bool) -> None:
         """By the values, or else by the last round's name, or else by shape and order."""
-        model, control = self._correction.model, self._correction.control
-        free = {name: None for name in model if name in control}
+        correction, model = self._correction, self._correction.model
+        known = correction.control | correction.global_control
+        free = {name: None for name in model if name in known}
         for variable in variables:
             free.pop(self._given.get(id(variable)) or "", None)
         by_shape = defaultdict(list)
@@ -149,23 +152,16 @@ class KerasMatcher:
 
     def _starting_as(self, variable: Variable, start: NDArray) -> list[str]:
         """The received arrays whose `sample` is this one."""
-        shape = tuple(variable.shape)
-        if (kind := (shape, variable.dtype)) not in self._by_start:
-            index = self._by_start[kind] = defaultdict(list)
-            for name, array in self._correction.model.items():
-                if array.shape == shape and array.dtype.kind == "f":
-                    index[_key(_as_held(sample(array), variable))].append(name)
-        return self._by_start[kind].get(_key(start), [])
+        return self._received.sampled_as(start, tuple(variable.shape), variable.dtype)
 
     def _named(self, returned: Arrays) -> dict[str, _Trained]:
         """Each trained variable under the name that its start and its end bear out."""
         named: dict[str, _Trained] = {}
-        by_end = defaultdict(set)
-        for key, array in returned.items():
-            by_end[fingerprint(array.astype(np.float32))].add(key)
+        by_end = Index(returned)
         for each in self._trained():
             variable, given = each.variable, self._given[id(each.variable)]
-            ends = by_end[fingerprint(values_of(variable).astype(np.float32))]
+            equals = by_end.equal_to(values_of(variable), variable.dtype)
+            ends = equals.names if equals else {}
             starts = [k for path in each.paths for k in self._starting_as(variable, path[0])]
             free = [name for name in starts if name not in named]
             candidates = [name for name in free if name in ends] or free
@@ -176,8 +172,8 @@ class KerasMatcher:
             if name is not None:
                 named[name] = each
                 setattr(variable, _LAST_NAME, name)
-                if each.has_strayed(returned[name]):
-                    self._correction.note(notices.KERAS_STRAYED)
+                if not each.ends_at(returned[name]):
+                    self._correction.note(notices.ALTERED)
         return named
 
     def _trained(self) -> list[_Trained]:
@@ -189,6 +185,7 @@ class KerasMatcher:
                 each.total += total
                 each.steps += recorded.steps
                 each.paths.append(path)
+                each.is_averaged |= corrector.keeps_an_average
         return list(found.values())
 
     def _check(self, given: str | None, name: str | None) -> None:
@@ -202,12 +199,3 @@ class KerasMatcher:
             f"The Keras variable for {name!r} was not given its correction, as it could not be "
             "told from the others in time. Call set_weights before the optimiser is built."
         )
-
-
-def _as_held(array: NDArray, variable: Variable) -> NDArray:
-    """The values as the variable holds them, which may be with fewer bits."""
-    return array.astype(variable.dtype)
-
-
-def _key(values: NDArray) -> bytes:
-    return (values.astype(np.float32) + 0).tobytes()  # the sum turns −0 into 0

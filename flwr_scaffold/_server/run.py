@@ -152,8 +152,10 @@ class Run(ABC, Generic[C]):
             self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
         is_decided = state.layout.declared or round.number > 1  # the mod's round 1 is uncorrected
-        if report.accepted and state.settings.controls and is_decided:
-            self.log.guard(round.instruction.guard, state.settings)
+        if report.accepted and state.settings.controls:
+            self.log.coverage(state, report)
+            if is_decided:
+                self.log.guard(round.instruction.guard, state.settings)
         return {f"scaffold/{name}": value for name, value in found.items()}
 
     def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> bool:

@@ -1,13 +1,12 @@
 """The correction for a loop that hands over its gradients, as one in NumPy or JAX does."""
 
-import sys
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from .._core.algorithm import Arrays, NDArray, squared_norm, zero_control
+from .._core.algorithm import Arrays, NDArray, zero_control
 from .._core.errors import ScaffoldError
 from . import notices, trees
 from .training import Correction, LocalResult
@@ -18,7 +17,7 @@ _NO_GRADIENT = "correct_gradients was given no gradient. Call it after the backw
 class OnHost:
     """The few operations that differ between array libraries. JAX's arrays pass through NumPy."""
 
-    def read(self, gradient: Any) -> Any:
+    def read(self, name: str, gradient: Any) -> Any:
         try:
             return np.asarray(gradient)
         except TypeError as error:
@@ -27,24 +26,22 @@ class OnHost:
                 "between the gradient and the update."
             ) from error
 
-    def beside(self, array: NDArray, draw: Any) -> Any:
-        """One of our arrays, where it can meet the draw."""
+    def beside(self, array: NDArray, gradient: Any) -> Any:
+        """One of our arrays, where it can meet the gradient."""
         return array
 
-    def dot(self, draw: Any, control: Any) -> Any:
-        return float(np.vdot(draw, control))
+    def gate(self, pairs: list[tuple[Any, Any]], size: float) -> Any:
+        """The guard's t, from each array's γ and c_i, and from ‖c_i‖²."""
+        return min(max(sum(float(np.vdot(*pair)) for pair in pairs) / size, 0.0), 1.0)
 
-    def clip(self, gate: Any) -> Any:
-        return min(max(gate, 0.0), 1.0)
+    def add(self, gradient: Any, gate: Any, correction: Any) -> Any:
+        """γ + t·(c − c_i), as the gradient's own kind of array."""
+        return gradient + (gate * correction).astype(np.asarray(gradient).dtype)
 
-    def add(self, gradient: Any, correction: Any) -> Any:
-        """The sum, as the gradient's own kind of array."""
-        return gradient + correction.astype(np.asarray(gradient).dtype)
-
-    def zeros(self, array: NDArray, like: Any) -> Any:
-        """A zero gradient for the array, of the same kind as another."""
-        library = like.__array_namespace__() if hasattr(like, "__array_namespace__") else np
-        return library.asarray(np.zeros_like(array))
+    def zeros(self, name: str, model: Arrays, example: Any) -> Any:
+        """A zero gradient for an array, in the library of another gradient."""
+        library = example.__array_namespace__() if hasattr(example, "__array_namespace__") else np
+        return library.asarray(np.zeros_like(model[name]))
 
     def to_numpy(self, total: Any) -> NDArray:
         return np.asarray(total)
@@ -53,15 +50,16 @@ class OnHost:
 class GradientCorrector:
     """Records each step's gradients γ, and returns γ + t·(c − c_i). Without the guard, t is 1."""
 
-    def __init__(self, correction: Correction) -> None:
-        self._correction, self._library, self._steps = correction, OnHost(), 0
+    def __init__(self, correction: Correction, library_of: Callable[[object], OnHost]) -> None:
+        self._correction, self._library_of = correction, library_of
+        self._library, self._steps = OnHost(), 0
         self._names: dict[tuple[Any, ...], dict[trees.Path, str]] = {}  # for each form of tree
-        self._corrections: dict[str, Any] = {}  # c − c_i, or None where that is sure to be zero
-        self._controls: dict[str, Any] = {}  # c_i, for the guard
+        self._corrections: dict[str, Any] = {}  # c − c_i, beside each array's gradient
+        self._controls: dict[str, Any] = {}  # c_i likewise, under the guard
         self._sums: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()  # of the steps that named an array, even with None
         self._company: dict[str, int] = {}  # for each array, which ones its steps have named
-        self._gates: Any = 0.0
+        self._gates: list[Any] = []
 
     @property
     def stepped(self) -> bool:
@@ -72,21 +70,21 @@ class GradientCorrector:
         trees.map_leaves(leaves.setdefault, tree)
         example = next((each for each in leaves.values() if each is not None), None)
         if not self._sums:
-            self._library = _library_of(example)
-        library, model, names = self._library, self._correction.model, self._match(leaves)
-        draws = {
-            name: library.read(leaves[k]) for k, name in names.items() if leaves[k] is not None
-        }
-        self._record(names.values(), draws, example)
-        gate = self._gate(set(names.values()), draws)
-        self._gates = self._gates + gate
+            self._library = self._library_of(example)
+        library, correction, names = self._library, self._correction, self._match(leaves)
+        given = {name: leaves[path] for path, name in names.items() if leaves[path] is not None}
+        draws = {name: library.read(name, gradient) for name, gradient in given.items()}
+        self._record(names.values(), draws)
+        gate = self._gate(names.values(), draws)
 
         def corrected(path: trees.Path, gradient: Any) -> Any:
-            if path not in names or (correction := self._corrections[names[path]]) is None:
+            if (name := names.get(path)) not in correction.control:
                 return gradient
             if gradient is None:  # a zero gradient, which still needs its correction
-                gradient = library.zeros(model[names[path]], example)
-            return library.add(gradient, gate * correction)
+                gradient = library.zeros(name, correction.model, example)
+            if name not in self._corrections:
+                self._corrections[name] = library.beside(correction.of(name), gradient)
+            return library.add(gradient, gate, self._corrections[name])
 
         return trees.map_leaves(corrected, tree)
 
@@ -95,10 +93,9 @@ class GradientCorrector:
         if not self._sums:
             raise ScaffoldError(_NO_GRADIENT)
         sums = {name: self._library.to_numpy(total) for name, total in self._sums.items()}
-        for name, each in self._corrections.items():
+        for name in self._corrections:
             # It has had no gradient, and has moved by its correction alone. Otherwise it rests.
-            idle = name not in sums and each is not None
-            if idle and not np.array_equal(returned[name], model[name]):
+            if name not in sums and not np.array_equal(returned[name], model[name]):
                 sums |= zero_control({name: model[name]})
         for name, total in sums.items():
             total /= self._counts[name]
@@ -107,7 +104,7 @@ class GradientCorrector:
             mean_gradient=sums if correction.enabled else {},
             start={name: model[name] for name in sums},
             end={name: returned[name] for name in sums},
-            gate=min(float(self._gates) / self._steps, 1.0) if correction.guard else None,
+            gate=sum(map(float, self._gates)) / self._steps if correction.guard else None,
         )
 
     def _match(self, leaves: dict[trees.Path, Any]) -> dict[trees.Path, str]:
@@ -118,7 +115,7 @@ class GradientCorrector:
             raise ScaffoldError(_NO_GRADIENT)
         return self._names[form]
 
-    def _record(self, names: Collection[str], draws: dict[str, Any], example: Any) -> None:
+    def _record(self, names: Collection[str], draws: dict[str, Any]) -> None:
         correction, library = self._correction, self._library
         if correction.trace:
             raise ScaffoldError('correct_gradients does not see the anchors. Drop anchors="full".')
@@ -126,35 +123,22 @@ class GradientCorrector:
             if name not in self._sums:
                 zeros = zero_control({name: correction.model[name]})[name]
                 self._sums[name] = library.beside(zeros, draw)
+                if (control := correction.guarded_by(name)) is not None:
+                    self._controls[name] = library.beside(control, draw)
             self._sums[name] += draw
         company = hash(frozenset(names))
         for name in names:
-            if name not in self._corrections:
-                self._prepare(name, draws.get(name, example))
             if self._company.setdefault(name, company) != company:
                 correction.note(notices.OMITTED)
         self._counts.update(names)
         self._steps += 1
 
-    def _prepare(self, name: str, draw: Any) -> None:
-        self._corrections[name] = None
-        if (difference := self._correction.of(name)) is not None:
-            self._corrections[name] = self._library.beside(difference, draw)
-            if self._correction.guard:
-                self._controls[name] = self._library.beside(self._correction.control[name], draw)
-
-    def _gate(self, names: set[str], draws: dict[str, Any]) -> Any:
-        """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), as in `_torch.corrector` and `_keras.corrector`."""
-        own = {name: each for name, each in self._correction.control.items() if name in names}
-        if not self._correction.guard or not (size := squared_norm(own.values())):
+    def _gate(self, names: Collection[str], draws: dict[str, Any]) -> Any:
+        if not self._correction.guard:
             return 1.0
-        products = (self._library.dot(draws[k], self._controls[k]) for k in own if k in draws)
-        return self._library.clip(sum(products) / size)
-
-
-def _library_of(gradient: object) -> OnHost:
-    if (torch := sys.modules.get("torch")) and isinstance(gradient, torch.Tensor):
-        from .._torch.gradients import OnDevice
-
-        return OnDevice()
-    return OnHost()
+        size = self._correction.squared_control(names)
+        pairs = [
+            (draws[name], control) for name, control in self._controls.items() if name in draws
+        ]
+        self._gates.append(self._library.gate(pairs, size) if size else 1.0)
+        return self._gates[-1]

@@ -1,4 +1,4 @@
-"""What a site has noticed about its handler and cannot put right, in words for the user.
+"""What a site knows about its handler and cannot put right, in words that fit every reading.
 
 A notice travels in the reply, and the server logs it once. One about privacy is also logged at the
 site, before the reply leaves.
@@ -11,21 +11,18 @@ import numpy as np
 from .._core.algorithm import Arrays, sample
 from .._core.errors import listed, logger
 
-_UNPROTECTED = "The control is not protected"
-_PROTECT = "Clip and noise the gradients before optimizer.step(), as Opacus does."
+_UNPROTECTED = (
+    "the control is not protected, since the server also gets the mean of the raw gradients. Clip "
+    "and noise the gradients before the optimiser gets them, as Opacus does."
+)
 
 UNDONE = (
     "The loop takes optimiser steps and then undoes them. Their gradients are in the site's "
     "control, which leads to another optimum. Put such steps inside `with uncorrected():`."
 )
 ALTERED = (
-    f"{_UNPROTECTED}: the returned arrays were changed after the last step, as noise or clipping "
-    f"would change them, but the server also gets the mean of the raw gradients. {_PROTECT}"
-)
-KERAS_STRAYED = (
-    f"{_UNPROTECTED}, or is incomplete: the weights changed after the last corrected step. If "
-    "another optimiser trains them, compile with corrected(optimizer) there too. Noise or clipping "
-    "must act on the gradients, since the server also gets their mean."
+    "The returned weights are not those that the last corrected step left. An average or an "
+    f"earlier best model is fine. If it is clipping or noise, {_UNPROTECTED}"
 )
 MOVING_MASK = (
     "The weights that have a gradient change from round to round, as under a moving mask. A "
@@ -42,10 +39,14 @@ OMITTED = (
 )
 
 
-def inside_step(optimizer: str) -> str:
+def foreign_step(optimizer: str) -> str:
+    return f"{optimizer} has a step of its own. What that does inside is not in the control."
+
+
+def interfering_step(optimizer: str) -> str:
     return (
-        f"{_UNPROTECTED}: {optimizer}.step() seems to clip or add noise, but the server also gets "
-        f"the mean of the gradients as they were before it. {_PROTECT}"
+        f"{optimizer} has a step of its own, which changed the gradient or drew random numbers. "
+        f"If that is for privacy, {_UNPROTECTED}"
     )
 
 
@@ -68,7 +69,7 @@ def corrected_in_vain(name: str) -> str:
 def tell(notices: Iterable[str], told: Collection[str], site: str, *, every: bool = False) -> None:
     """Log at the site the notices about privacy, or `every` one, but for those `told` before."""
     for notice in notices:
-        if notice not in told and (every or notice.startswith(_UNPROTECTED)):
+        if notice not in told and (every or notice.endswith(_UNPROTECTED)):
             logger.warning("Site %r: %s", site, notice)
 
 

@@ -1,12 +1,10 @@
 """What a few sampled weights tell about a loop: undone steps, and changes after the last one."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.algorithm import NDArray
+from .._core.algorithm import NDArray, sample
 
 
 @dataclass(frozen=True)
@@ -39,37 +37,22 @@ class Path:
         further = (restored < np.minimum(start, undone)) | (restored > np.maximum(start, undone))
         return bool(further.any() or np.unique(restored[restored != undone]).size > 2)
 
-    def has_strayed(self, returned: NDArray) -> bool:
-        """Whether the returned values are no mix of the path's, as after noise.
+    def ends_at(self, returned: NDArray) -> bool:
+        """Whether the returned array is what the last step left, or plainly harmless.
 
-        An average of the steps, an earlier step, a clamp and a mask all pass.
+        Those are a rounding, a mask, a clamp, a common factor, and where an earlier step began.
         """
-        points = np.concatenate([self.before, self.after])
-        # A loop that moves the weights between its steps may also do so after the last.
-        habit = 4 * np.abs(self.before[1:] - self.after[:-1]).max(initial=0)
-        has_16_bits = not (returned.astype(np.float32).view(np.uint32) & 0x1FFF).any()
-        margin = habit + np.abs(points).max(0) * (2.0**-7 if has_16_bits else 2.0**-18)
-        outside = (returned < points.min(0) - margin) | (returned > points.max(0) + margin)
-        return bool((outside & (returned != 0)).any())
-
-    def was_clipped(self, returned: NDArray, norm: Callable[[], float]) -> bool:
-        """Whether the returned move is the path's, scaled down. `norm` gives the model's move."""
-        if (self.before[1:] != self.after[:-1]).any():  # it may shrink them after each step
-            return False
-        start = self.before[0]
-        whole, kept = self.after[-1] - start, returned - start
-        if not (size := whole @ whole) or not 0 < (share := kept @ whole / size) < 0.999:
-            return False
-        rounding = 2.0**-20 * np.abs(start).max()
-        if np.abs(kept - share * whole).max() > rounding + 1e-4 * np.abs(kept).max():
-            return False
-        # An average of the steps looks the same on a straight path, and so does a fixed mix with x.
-        moves = self.after - start
-        bend = np.abs(moves - np.outer(moves @ whole / size, whole)).max()
-        is_bent = bend > 100 * rounding + 0.1 * np.abs(whole).max()
-        return not _is_round(share) and (bool(is_bent) or _is_round(norm()))
-
-
-def _is_round(number: float) -> bool:
-    """Whether someone could have chosen it: it has two digits."""
-    return math.isclose(number, float(f"{number:.2g}"), rel_tol=2e-5)
+        last, now = self.after[-1], sample(returned).astype(float)
+        has_16_bits = not (now.astype(np.float32).view(np.uint32) & 0x1FFF).any()
+        rounding = np.abs(last) * (2.0**-7 if has_16_bits else 2.0**-21) + 2.0**-24 * has_16_bits
+        changed = (np.abs(now - last) > rounding) & (now != 0) & (self.before != now).all(0)
+        if not changed.any():
+            return True
+        for bound, is_beyond in (returned.min(), last < now), (returned.max(), last > now):
+            if np.count_nonzero(returned == bound) > 1:
+                changed &= ~(is_beyond & (now == bound))
+        # One number is a multiple of any other, unless the loop scales it between steps too.
+        is_telling = last.size > 1 or (self.before[1:] != self.after[:-1]).any()
+        factor = now @ last / (last @ last or 1.0)
+        is_scaled = is_telling and (np.abs(now - factor * last) <= 2 * rounding).all()
+        return bool(is_scaled or not changed.any())

@@ -119,6 +119,7 @@ class SiteRound:
             gate=gate,
             lag=self._lag,
             notices=self.correction.notices[:MOST_NOTICES],
+            remarks=self.correction.remarks[:MOST_NOTICES],
         )
         reply.checksum = reply.compute_checksum()
         return reply

@@ -1,12 +1,12 @@
 """What the local steps are given, and what they give back. Arrays only."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._core.algorithm import Arrays, NDArray
+from .._core.algorithm import Arrays, NDArray, squared_norm
 from . import notices
 from .state import AnchorSummary
 from .trace import Trace
@@ -24,31 +24,54 @@ class Correction:
     keeps_anchors: bool = False
     trace: Trace | None = None
     notices: list[str] = field(default_factory=list)  # see `notices`
+    remarks: list[str] = field(default_factory=list)
+    _squares: dict[str, float] = field(default_factory=dict)
 
     def note(self, notice: str) -> None:
         """Keep a notice for the user. Without controls there is nothing to tell."""
         if self.enabled and notice not in self.notices:
             self.notices.append(notice)
 
+    def foreign_step(self, optimizer: str, *, interferes: bool) -> None:
+        """Say that a step is not the library's own, and if it changed γ or drew random numbers."""
+        if interferes:
+            self.note(notices.interfering_step(optimizer))
+        else:
+            self.remark(notices.foreign_step(optimizer))
+
     def look_over(self, training: "LocalResult") -> None:
         """Note what the result shows of the loop, whichever library has trained."""
         if notices.mask_has_moved(self.control, training.mean_gradient):
             self.note(notices.MOVING_MASK)
 
-    def control_of(self, name: str) -> NDArray | None:
-        """An array's c_i. Where the site has none it takes c, so that nothing is corrected."""
-        return self.control.get(name, self.global_control.get(name))
+    def remark(self, remark: str) -> None:
+        """As `note`, for what is no cause for a warning."""
+        if self.enabled and remark not in self.remarks:
+            self.remarks.append(remark)
 
-    def of(self, name: str) -> NDArray | None:
-        """c − c_i, unless that is sure to be zero."""
-        if name not in self.control:
-            return None
+    def of(self, name: str) -> NDArray:
+        """c − c_i, for an array that has a control. Any other takes c as its c_i."""
         return np.asarray(self.global_control.get(name, 0) - self.control[name])
+
+    def guarded_by(self, name: str) -> NDArray | None:
+        """An array's part of the c_i in the guard's t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1).
+
+        Each library takes that product itself, and `tests/step_cases.py` holds them all to it.
+        """
+        return self.control.get(name, self.global_control.get(name)) if self.guard else None
+
+    def squared_control(self, names: Iterable[str]) -> float:
+        """The guard's ‖c_i‖², for a step on these arrays. Where it is 0, t is 1."""
+        names = sorted(names)
+        for name in names:
+            if name not in self._squares:
+                control = self.guarded_by(name)
+                self._squares[name] = 0.0 if control is None else squared_norm([control])
+        return sum(self._squares[name] for name in names)
 
     def are_alike(self, one: str | None, other: str | None) -> bool:
         """Whether two arrays have the same correction. None stands for a site's own array."""
-        pair = (self.of(one or ""), self.of(other or ""))
-        first, second = (np.zeros(()) if each is None else each for each in pair)
+        first, second = (self.of(name) if name in self.control else 0.0 for name in (one, other))
         return bool(np.allclose(first, second, rtol=1e-6, atol=0))
 
     @contextmanager

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._core.algorithm import Arrays, NDArray, control_dtype
+from .._core.algorithm import Arrays, NDArray, as_held, control_dtype
 from .._core.errors import ScaffoldError
 from .._core.layout import Layout, is_positional, may_become
 from .._core.names import find
 from .._core.storage import fingerprint
-from .tensors import Parameters, as_held, assign, to_array, wide
+from .tensors import Parameters, assign, dtype_of, refuse_unusable, to_array, wide
 
 _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|_module)\.")  # torch.compile's and Opacus's
 _REMEDY = "Give the server and every site the same model."
@@ -44,6 +44,8 @@ class Binding:
         self._model = model
         own = named_tensors(model)
         optimised = {each for group in optimizer.param_groups for each in group["params"]}
+        for parameter in optimised:
+            refuse_unusable(parameter)
         self._trainable = {each for each in optimised if each.requires_grad}
         if not self._trainable or self._trainable - set(own.values()):
             raise ScaffoldError(
@@ -93,7 +95,7 @@ class Binding:
         """The server's array after the rounding that the model's dtype gives it."""
         tensor, array = self._tensors[name], self.arrays[name]
         if tensor.is_floating_point():
-            return as_held(array, tensor.dtype)
+            return as_held(array, dtype_of(tensor))
         return to_array(assign(torch.empty(array.shape, dtype=tensor.dtype), array))
 
     def changed_buffers(self) -> Arrays:

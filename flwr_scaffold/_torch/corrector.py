@@ -5,20 +5,20 @@ A step makes the same few torch calls however many tensors there are, and reads 
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch.optim import Optimizer
 
-from .._core.algorithm import Arrays, norm, sample, squared_norm, widen
+from .._core.algorithm import Arrays, squared_norm
 from .._core.errors import ScaffoldError
 from .._site import notices
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
-from .group import Count, Group, Pool, Tracked
-from .optimizers import parameters_of, plain_sgd_rates
+from .group import Group, Pool, Tracked
+from .optimizers import is_schedule_free, parameters_of, plain_sgd_rates
 from .probe import Probe
-from .tensors import to_array, to_arrays
+from .tensors import Count, beside, clipped, to_array, to_arrays, total
+from .witness import Witness
 
 _MARK = "_scaffold_corrected"
 
@@ -36,8 +36,9 @@ class Corrector:
         self._gates: Count = 0.0
         self._guarded_steps: Count = 0.0
         self._probes: list[Probe] = []  # of the step under way
-        self._ends_unseen = False  # an uncorrected step came after the last corrected one
+        self._ends_unseen = False  # an uncorrected step, or the library's own average, comes last
         self._in_backward = False
+        self._token = object()  # tells this round's marks from older ones
 
     @property
     def tracked(self) -> list[Tracked]:
@@ -46,7 +47,7 @@ class Corrector:
     def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
         """Return whether the optimiser trains any of the global model."""
         own = parameters_of(optimizer)
-        parameters = [each for each in own if not _corrected_by_another(each, optimizer)]
+        parameters = [each for each in own if not self._is_corrected(each, optimizer)]
         self._probes = []
         if all(parameter.grad is None for parameter in parameters):
             return len(parameters) < len(own)
@@ -56,7 +57,7 @@ class Corrector:
             return False
         count = 1.0 if taken is None else taken
         for group in groups:
-            group.count = _plus(group.count, count)
+            group.count = total([group.count, count])
         if not self._correction.enabled:
             return True
         self._probes = [probe for group in groups for probe in group.probes]
@@ -68,16 +69,18 @@ class Corrector:
         for group, each in zip(groups, gradients, strict=True):
             group.correct(each, gate)
             for tracked, gradient in zip(group.tracked, each, strict=True):
-                vars(gradient)[_MARK] = id(optimizer), id(tracked.parameter), gradient._version
+                mark = self._token, gradient._version, id(optimizer), id(tracked.parameter)
+                vars(gradient)[_MARK] = mark
         return True
 
-    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
+    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
         for probe in self._probes:
             probe.look()
-        self._ends_unseen = False
+        self._ends_unseen = is_schedule_free(optimizer)
         self._in_backward |= torch._C._current_graph_task_id() != -1
-        if bypassed:
-            self._correction.note(notices.inside_step(type(optimizer).__name__))
+        if witness:
+            name = type(optimizer).__name__
+            self._correction.foreign_step(name, interferes=witness.saw_interference())
 
     def uncorrected_step(self) -> None:
         self._ends_unseen = True
@@ -115,19 +118,30 @@ class Corrector:
             each.pool.probes.clear()
         self._known, self._groups, self._probes = {}, {}, []
 
+    def _is_corrected(self, parameter: torch.Tensor, optimizer: Optimizer) -> bool:
+        """Whether the gradient has its correction from another optimiser of this parameter."""
+        if (gradient := parameter.grad) is None or not (mark := vars(gradient).get(_MARK)):
+            return False
+        token, version, corrected_by, corrected_for = mark
+        if token is not self._token or version != gradient._version:
+            return False
+        if corrected_for != id(parameter):
+            raise ScaffoldError(
+                "Parameters of two optimisers share one gradient tensor, which can hold only one "
+                "correction. Give each parameter its own: p.grad = gradient.clone()."
+            )
+        return bool(corrected_by != id(optimizer))
+
     def _inspect(self, stepped: dict[str, Tracked], returned: Arrays) -> None:
         """Note what the sampled weights show of the loop."""
-        x = self._correction.model
-        move = cache(lambda: norm(widen(returned[name]) - x[name] for name in stepped))
         for name, each in stepped.items():
             if not (probe := each.pool.probes.get(each)):
                 continue
-            path, end = probe.path(), sample(returned[name]).astype(float)
-            if not path.is_finite:  # the server says that it has diverged
+            if not (path := probe.path()).is_finite:  # the server says that it has diverged
                 continue
             if path.has_undone_steps():
                 self._correction.note(notices.UNDONE)
-            if not self._ends_unseen and (path.has_strayed(end) or path.was_clipped(end, move)):
+            if not self._ends_unseen and not path.ends_at(returned[name]):
                 self._correction.note(notices.ALTERED)
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
@@ -145,7 +159,7 @@ class Corrector:
         for parameter in parameters:
             if tracked := self._known[parameter]:
                 alike[parameter.device, parameter.dtype].append(tracked)
-        return [Group(tracked) for tracked in alike.values()]
+        return [Group(tracked, self._correction) for tracked in alike.values()]
 
     def _record(
         self, groups: list[Group], gradients: list[list[torch.Tensor]], taken: torch.Tensor | None
@@ -159,27 +173,16 @@ class Corrector:
             draw = to_arrays(names, (each for group in gradients for each in group))
             self._correction.trace.append(anchor, draw)
 
-    def _gate(self, groups: list[Group], count: Count) -> torch.Tensor | None:
+    def _gate(self, groups: list[Group], count: Count) -> Count:
         """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1): a control that γ does not bear out stops pushing."""
         if not self._correction.guard:
-            return None
-        gate = None
+            return 1.0
+        gate: Count = 1.0
         if size := sum(group.squared_control for group in groups):
-            first, *others = (pool.product() for group in groups for pool in group.pools)
-            gate = sum((each.to(first.device) for each in others), first).div_(size).clamp_(0, 1)
-        share: Count = count
-        if gate is not None:
-            share = gate * count.to(gate.device) if isinstance(count, torch.Tensor) else gate
-        self._gates = _plus(self._gates, share)
-        self._guarded_steps = _plus(self._guarded_steps, count)
+            gate = clipped(total(pool.product() for each in groups for pool in each.pools) / size)
+        self._gates = total([self._gates, gate * beside(count, gate)])
+        self._guarded_steps = total([self._guarded_steps, count])
         return gate
-
-
-def _plus(total: Count, count: Count) -> Count:
-    """A sum of counts, which may be on different devices."""
-    if isinstance(total, torch.Tensor) and isinstance(count, torch.Tensor):
-        count = count.to(total.device)
-    return total + count
 
 
 def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> AnchorSummary:
@@ -190,21 +193,6 @@ def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> Ancho
         start[name], offset[name] = to_array(each.start), to_array(each.offsets.div_(counts[each]))
         squares += float(each.squares) / counts[each]
     return AnchorSummary(start, offset, max(squares - squared_norm(offset.values()), 0.0))
-
-
-def _corrected_by_another(parameter: torch.Tensor, optimizer: Optimizer) -> bool:
-    """Whether the gradient has its correction: optimisers may share a parameter and a backward."""
-    if (gradient := parameter.grad) is None or not (mark := vars(gradient).get(_MARK)):
-        return False
-    corrected_by, corrected_for, version = mark
-    if version != gradient._version:
-        return False
-    if corrected_for != id(parameter):
-        raise ScaffoldError(
-            "Parameters of two optimisers share one gradient tensor, which can hold only one "
-            "correction. Give each parameter its own: p.grad = gradient.clone()."
-        )
-    return bool(corrected_by != id(optimizer))
 
 
 def never_stepped() -> ScaffoldError:

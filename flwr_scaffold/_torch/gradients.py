@@ -1,35 +1,48 @@
-"""torch's tensors in `correct_gradients`. They stay on their device, and no step reads one."""
+"""torch's tensors in `correct_gradients`. They stay on their devices, and no step reads one."""
 
 from typing import Any
 
 import torch
 
-from .._core.algorithm import NDArray
+from .._core.algorithm import Arrays, NDArray
+from .._core.errors import ScaffoldError
 from .._site.gradients import OnHost
-from .tensors import to_array
+from .tensors import Count, clipped, dot, refuse_unusable, to_array, to_tensor, total, wide
 
 
 class OnDevice(OnHost):
     """The operations of `OnHost`, for tensors."""
 
-    def read(self, gradient: Any) -> torch.Tensor:
-        return torch.as_tensor(gradient).detach().to_dense()
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[torch.dtype, torch.device]] = {}  # by array
 
-    def beside(self, array: NDArray, draw: torch.Tensor) -> torch.Tensor:
-        dtype = torch.promote_types(draw.dtype, torch.float32)
-        return torch.tensor(array, dtype=dtype, device=draw.device)
+    def read(self, name: str, gradient: Any) -> torch.Tensor:
+        refuse_unusable(tensor := torch.as_tensor(gradient))
+        self._seen[name] = tensor.dtype, tensor.device
+        return tensor.detach().to_dense()
 
-    def dot(self, draw: torch.Tensor, control: torch.Tensor) -> torch.Tensor:
-        return torch.vdot(draw.reshape(-1).to(control.dtype), control.reshape(-1))
+    def beside(self, array: NDArray, gradient: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(array, dtype=wide(gradient), device=gradient.device)
 
-    def clip(self, gate: torch.Tensor | float) -> torch.Tensor:
-        return torch.as_tensor(gate).clamp(0, 1)
+    def gate(self, pairs: list[tuple[Any, Any]], size: float) -> Count:
+        products = [dot(draw.reshape(-1).to(own.dtype), own.reshape(-1)) for draw, own in pairs]
+        return clipped(total(products) / size)
 
-    def add(self, gradient: torch.Tensor, correction: torch.Tensor) -> torch.Tensor:
-        return (correction + gradient).to(gradient.dtype)
+    def add(self, gradient: torch.Tensor, gate: Any, correction: torch.Tensor) -> torch.Tensor:
+        share = gate.to(gradient.device) if isinstance(gate, torch.Tensor) else gate
+        return (share * correction.to(gradient.device) + gradient).to(gradient.dtype)
 
-    def zeros(self, array: NDArray, like: torch.Tensor) -> torch.Tensor:
-        return like.new_zeros(array.shape)
+    def zeros(self, name: str, model: Arrays, example: Any) -> torch.Tensor:
+        """Like the array's own gradients or, until it has had one, like the others of its dtype."""
+        array, seen = model[name], {name: self._seen[name]} if name in self._seen else self._seen
+        dtypes = {dtype for other, (dtype, _) in seen.items() if model[other].dtype == array.dtype}
+        if len(devices := {device for _, device in seen.values()}) != 1:
+            raise ScaffoldError(
+                f"The gradient of {name!r} is None, and the others do not tell its device. "
+                "Give torch.zeros_like(parameter) in its place."
+            )
+        dtype = dtypes.pop() if len(dtypes) == 1 else to_tensor(array).dtype
+        return torch.zeros(array.shape, dtype=dtype, device=devices.pop())
 
     def to_numpy(self, total: torch.Tensor) -> NDArray:
         return to_array(total)

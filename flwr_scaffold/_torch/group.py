@@ -5,15 +5,13 @@ and each pair shares its strides. Everything here is laid out to keep it so.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from .._core.algorithm import squared_norm
 from .._site.training import Correction
 from .probe import Probe
-from .tensors import assign, flat_zeros, laid_out_like, wide
-
-Count = float | torch.Tensor  # a tensor where only the device knows which steps were skipped
+from .tensors import Count, assign, dot, flat_zeros, laid_out_like, wide
 
 
 @dataclass(eq=False)
@@ -26,7 +24,6 @@ class Tracked:
     pool: "Pool"
     draws: torch.Tensor  # Σ γ_k
     correction: torch.Tensor | None = None  # c − c_i, unless that is zero
-    squared_control: float = 0.0  # ‖c_i‖², under the guard
     start: torch.Tensor | None = None  # x, if anchors are kept
     offsets: torch.Tensor | None = None  # Σ (α_k − x). Sums of α itself would cancel in float32.
     squares: torch.Tensor | None = None  # Σ‖α_k − x‖²
@@ -45,13 +42,13 @@ class Pool:
         correction: Correction,
     ) -> None:
         self._draws, views = flat_zeros(list(names), empty=not correction.enabled)
-        self._product = self._draws.new_zeros(())
+        self._product: Any = 0.0
         self.tracked = [
             Tracked(parameter, name, rates.get(parameter), self, view)
             for (parameter, name), view in zip(names.items(), views, strict=True)
         ]
         for each in self.tracked:
-            if (array := correction.of(each.name)) is not None and array.any():
+            if each.name in correction.control and (array := correction.of(each.name)).any():
                 each.correction = laid_out_like(each.parameter, array)
         # The first and the last, as one of them may be resting, or stuck at a bound.
         ends = dict.fromkeys([self.tracked[0], self.tracked[-1]] if correction.enabled else [])
@@ -61,10 +58,12 @@ class Pool:
         if correction.guard:
             self._keep_control(correction)
 
-    def product(self) -> torch.Tensor:
+    def product(self) -> Count:
         """⟨γ, c_i⟩, as the growth of ⟨Σ γ_k, c_i⟩: one call, where γ itself is many tensors."""
-        before, self._product = self._product, torch.dot(self._draws, self._control)
-        return self._product - before
+        before, now = self._product, dot(self._draws, self._control)
+        self._product = now.tolist() if now.is_cpu else now  # there, a number is quicker
+        growth: Count = self._product - before
+        return growth
 
     def _keep_anchors(self, correction: Correction) -> None:
         _, views = flat_zeros([each.parameter for each in self.tracked])
@@ -79,10 +78,9 @@ class Pool:
     def _keep_control(self, correction: Correction) -> None:
         self._control, views = flat_zeros([each.parameter for each in self.tracked])
         for each, view in zip(self.tracked, views, strict=True):
-            if (control := correction.control_of(each.name)) is None:
+            if (control := correction.guarded_by(each.name)) is None:
                 continue
             assign(view, control)
-            each.squared_control = squared_norm([control])
             same = view.is_cpu and view.itemsize == control.itemsize
             if same and each.name in correction.control:  # one copy is enough
                 correction.control[each.name] = view.numpy()
@@ -91,13 +89,12 @@ class Pool:
 class Group:
     """The parameters of one step that share a device and a dtype, as lists for foreach calls."""
 
-    def __init__(self, tracked: list[Tracked]) -> None:
+    def __init__(self, tracked: list[Tracked], correction: Correction) -> None:
         self.tracked = tracked
         self.count: Count = 0.0
         self.pools = list(dict.fromkeys(each.pool for each in tracked))
         self.probes = [each.pool.probes[each] for each in tracked if each in each.pool.probes]
-        by_name = sorted(tracked, key=lambda each: each.name)
-        self.squared_control = sum(each.squared_control for each in by_name)
+        self.squared_control = correction.squared_control(each.name for each in tracked)
         self._parameters = [each.parameter for each in tracked]
         self._draws = [each.draws for each in tracked]
         self._starts = [each.start for each in tracked if each.start is not None]
@@ -137,16 +134,14 @@ class Group:
             norms = torch._foreach_norm(offsets)
             torch._foreach_addcmul_(self._squares, norms, norms)
 
-    def correct(self, gradients: list[torch.Tensor], gate: torch.Tensor | None) -> None:
-        """γ += t·(c − c_i), where t is `gate`, or else 1."""
+    def correct(self, gradients: list[torch.Tensor], gate: Count) -> None:
+        """γ += t·(c − c_i), where t is `gate`."""
         if not (corrections := list(self._corrections.values())):
             return
         targets = [gradients[index] for index in self._corrections]
         sums = self._widened(targets)
-        if gate is None:
-            torch._foreach_add_(sums, corrections)
-        elif self._device.type == "cpu":  # one pass, where there is no fast path to lose
-            torch._foreach_addcmul_(sums, corrections, [gate.to(self._device)] * len(sums))
+        if isinstance(gate, float):
+            torch._foreach_add_(sums, corrections, alpha=gate)
         else:
             gate = gate.to(self._device, self._dtype)
             torch._foreach_add_(sums, torch._foreach_mul(corrections, gate))

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from .._core.algorithm import Arrays
 from .._core.errors import logger
 from .corrector import never_stepped
-from .group import Count
 from .hooks import intercept
-from .tensors import Parameters, to_arrays, wide
+from .tensors import Count, Parameters, to_arrays, wide
+from .witness import Witness
 
 
 class Holder:
@@ -21,7 +21,6 @@ class Holder:
     def __init__(self, parameters: Parameters) -> None:
         self.weight = 1.0  # of the next gradient in the mean
         self.count: Count = 0.0
-        self.bypassed_by = ""  # an optimiser that seems to clip or noise in its step
         self._parameters = parameters
         self._sums: list[torch.Tensor] = []
 
@@ -38,9 +37,8 @@ class Holder:
             parameter.grad = None
         return True
 
-    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
-        if bypassed:
-            self.bypassed_by = type(optimizer).__name__
+    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
+        """A step that is given no gradient shows nothing."""
 
     def uncorrected_step(self) -> None:
         """Such a step is taken as usual, and `hold` puts the model back at its end."""

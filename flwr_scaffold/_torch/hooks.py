@@ -5,6 +5,7 @@ users do to a gradient before that, often for privacy, then holds for the contro
 """
 
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,8 +22,9 @@ from torch.utils.hooks import RemovableHandle
 
 from .._core.errors import ScaffoldError
 from .._site.pause import is_paused
-from .optimizers import check_kind, hands_on, held_by, noises_or_clips, parameters_of
+from .optimizers import check_kind, hands_on, held_by, hook_parent, is_foreign, parameters_of
 from .tensors import flat_zeros
+from .witness import Witness
 
 
 class Listener(Protocol):
@@ -35,8 +37,8 @@ class Listener(Protocol):
         on the host would make a GPU wait.
         """
 
-    def after_step(self, optimizer: Optimizer, *, bypassed: bool) -> None:
-        """The step is over. With `bypassed`, it may have clipped or noised what we recorded."""
+    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
+        """The step is over. The first of each kind that is not torch's own has had a witness."""
 
     def uncorrected_step(self) -> None:
         """A step is about to be taken inside `uncorrected()`."""
@@ -69,26 +71,29 @@ def intercept_all(
     listener: Listener, before_uncorrected: Callable[[Optimizer], None], *, strict: bool
 ) -> Iterator[None]:
     """The steps of every optimiser in this thread. Unless `strict`, no kind of step is refused."""
-    thread = threading.current_thread()
+    thread = threading.get_ident()
 
     def is_ours(_: Optimizer) -> bool:
-        current = threading.current_thread()
-        return current is thread or current.name.startswith("Dummy")  # autograd's, on a GPU
+        # On a GPU, a step inside `backward` runs in a thread of autograd's.
+        return threading.get_ident() == thread or threading.current_thread().name.startswith(
+            "Dummy"
+        )
 
     with _Hooks(listener, is_ours, before_uncorrected, strict=strict).installed():
         yield
 
 
-@dataclass
+@dataclass(slots=True)
 class _Call:
     """One call of a `step`, which may be inside another's."""
 
     optimizer: Optimizer
     level: int  # how many of the same optimiser's calls it is inside
-    hook: RemovableHandle | None = None  # if this is the call in which we look
+    thread: int
+    is_innermost: bool = False  # this is the call in which we look
     gradients_seen: int = 0
     concerns_us: bool = False
-    witness: tuple[torch.Tensor, int] | None = None  # a gradient, and its version as we left it
+    witness: Witness | None = None
 
 
 class _Hooks:
@@ -106,6 +111,8 @@ class _Hooks:
         self._before_uncorrected, self._thread = before_uncorrected, threading.get_ident()
         self._calls: list[_Call] = []
         self._failure: ScaffoldError | None = None
+        self._looks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
+        self._kinds_seen: set[type] = set()
 
     @property
     def is_paused(self) -> bool:
@@ -113,19 +120,17 @@ class _Hooks:
 
     @property
     def is_in_a_step(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls) and self._calls[-1].thread == threading.get_ident()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """A block with the hooks in place. A loop that catches every exception cannot hide ours."""
+        _open.append(self)
         try:
-            with (
-                register_optimizer_step_pre_hook(self._enter),
-                register_optimizer_step_post_hook(self._leave),
-            ):
-                yield
+            yield
         finally:
-            for hook in filter(None, (call.hook for call in self._calls)):
+            _open.remove(self)
+            for hook in list(self._looks.values()):
                 hook.remove()
         if self._failure:
             raise self._failure
@@ -139,22 +144,35 @@ class _Hooks:
         self._failure = ScaffoldError(reason)
         return self._failure
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter(self, optimizer: Optimizer, *_: object) -> None:
+    def enter(self, optimizer: Optimizer) -> None:
         if not self._is_ours(optimizer):
             return
         if self.is_paused:
             self._before_uncorrected(optimizer)
             self._listener.uncorrected_step()
             return
-        call = _Call(optimizer, sum(each.optimizer is optimizer for each in self._calls))
-        if not any(each.hook for each in self._calls) and not hands_on(optimizer, call.level):
-            call.hook = optimizer.register_step_pre_hook(self._look)  # so it runs after the rest
+        level = sum(each.optimizer is optimizer for each in self._calls)
+        call = _Call(optimizer, level, threading.get_ident())
+        if not any(each.is_innermost for each in self._calls):
+            call.is_innermost = not hands_on(optimizer, level)
+            if call.is_innermost:
+                self._look_last(optimizer)
+            else:
+                hook_parent(optimizer, level)
         self._calls.append(call)
+
+    def _look_last(self, optimizer: Optimizer) -> None:
+        """Keep our hook behind the optimiser's others."""
+        if hook := self._looks.get(optimizer):
+            if next(reversed(optimizer._optimizer_step_pre_hooks), None) == hook.id:
+                return
+            hook.remove()
+        self._looks[optimizer] = optimizer.register_step_pre_hook(self._look)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (call := self._calls[-1]).hook:
+        call = self._calls[-1] if self._calls else None
+        if self.is_paused or not (call and call.is_innermost and call.optimizer is optimizer):
             return None
         closure = kwargs.get("closure") or next(filter(_is_closure, args[1:]), None)
         if closure is None:
@@ -177,19 +195,18 @@ class _Hooks:
             taken = _unscale(optimizer) if hasattr(optimizer, "found_inf") else None
             call.concerns_us = self._listener.step(optimizer, taken)
         if call.concerns_us and self._strict:
-            check_kind(optimizer)
+            if type(optimizer) not in self._kinds_seen:
+                check_kind(optimizer)
+                self._kinds_seen.add(type(optimizer))
+                call.witness = Witness(optimizer) if is_foreign(optimizer, call.level) else None
             if reason := _why_not_countable():
                 raise self.fail(reason)
-            gradients = (each.grad for each in parameters_of(optimizer) if each.grad is not None)
-            call.witness = next(((each, each._version) for each in gradients), None)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _leave(self, optimizer: Optimizer, *_: object) -> None:
+    def leave(self, optimizer: Optimizer) -> None:
         if self.is_paused or not self._calls or self._calls[-1].optimizer is not optimizer:
             return
-        if not (hook := (call := self._calls.pop()).hook):
+        if not (call := self._calls.pop()).is_innermost:
             return
-        hook.remove()
         seen = call.gradients_seen
         if self._strict and (seen == 0 or (seen > 1 and call.concerns_us)):
             raise self.fail(
@@ -197,10 +214,27 @@ class _Hooks:
                 "SCAFFOLD needs one gradient for each step: use SGD or AdamW."
             )
         if call.concerns_us:
-            changed = bool(call.witness and call.witness[0]._version != call.witness[1])
-            bypassed = noises_or_clips(optimizer, call.level, changed_gradients=changed)
-            with torch.no_grad():
-                self._listener.after_step(optimizer, bypassed=bypassed)
+            self._listener.after_step(optimizer, call.witness)
+
+
+_open: list[_Hooks] = []
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _enter(optimizer: Optimizer, *_: object) -> None:
+    for hooks in tuple(_open):
+        hooks.enter(optimizer)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _leave(optimizer: Optimizer, *_: object) -> None:
+    for hooks in tuple(_open):
+        hooks.leave(optimizer)
+
+
+# Once and for good, since a step in another thread may be looping over torch's global hooks.
+register_optimizer_step_pre_hook(_enter)
+register_optimizer_step_post_hook(_leave)
 
 
 def _is_closure(argument: object) -> bool:
@@ -225,8 +259,10 @@ def _why_not_countable() -> str | None:
     return None
 
 
-def _unscale(optimizer: Any) -> torch.Tensor:
+def _unscale(optimizer: Any) -> torch.Tensor | None:
     """Do the unscaling that GradScaler leaves to a fused optimiser. Return 0 for a skipped step."""
+    if not isinstance(optimizer.found_inf, torch.Tensor):  # there is no gradient to check
+        return None
     skipped, scale = (optimizer.found_inf > 0).reshape(()), optimizer.grad_scale
     alike = defaultdict(list)
     for parameter in parameters_of(optimizer):
@@ -241,4 +277,4 @@ def _unscale(optimizer: Any) -> torch.Tensor:
         flat.masked_fill_(skipped.to(device), 0)
         torch._foreach_copy_(gradients, views)
     optimizer.grad_scale = None
-    return (~skipped).float()  # type: ignore[no-any-return]
+    return (~skipped).float()

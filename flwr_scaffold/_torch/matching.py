@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from .._core.algorithm import Arrays, cast_like
+from .._core.algorithm import Arrays, NDArray, as_held, cast_like
 from .._core.errors import ScaffoldError
 from .._site import notices
+from .._site.index import Equals, Index
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector
 from .group import Tracked
 from .hooks import intercept_all
-from .index import Equals, Index
 from .optimizers import parameters_of
-from .tensors import as_held, to_array
+from .tensors import dtype_of, refuse_unusable, to_array
 
 
 class Matcher:
@@ -57,7 +57,7 @@ class Matcher:
             trace.aliases = {each.name: name for each, name in names.items() if each.name != name}
         training = self._corrector.result(names, returned)
         trained = {
-            name: each.parameter.dtype
+            name: dtype_of(each.parameter)
             for each, name in names.items()
             if name in training.mean_gradient or not self._correction.enabled
         }
@@ -80,8 +80,8 @@ class Matcher:
 
     def _look_up(self, parameter: torch.Tensor) -> Equals | None:
         if parameter not in self._at_start:
-            _refuse_shards(parameter)
-            self._at_start[parameter] = self._received.close_to(parameter)
+            refuse_unusable(parameter)
+            self._at_start[parameter] = self._received.close_to(*_values(parameter))
         return self._at_start[parameter]
 
     def _name_at_start(self, parameter: torch.Tensor) -> str | None:
@@ -106,7 +106,10 @@ class Matcher:
         certain: dict[Equals, list[Tracked]] = defaultdict(list)
         by_start_alone: dict[Equals, list[Tracked]] = defaultdict(list)
         for tracked in self._corrector.tracked:
-            start, end = self._at_start[tracked.parameter], index.equal_to(tracked.parameter)
+            start, end = (
+                self._at_start[tracked.parameter],
+                index.equal_to(*_values(tracked.parameter)),
+            )
             if start and end:
                 certain[in_both(start, end)].append(tracked)
             elif start:  # the handler returns an average of its weights, for instance
@@ -130,7 +133,8 @@ class Matcher:
         return {each: names[each] for each in self._corrector.tracked if each in names}, ties
 
     def _note_strangers(self, returned: Index) -> None:
-        found = (returned.equal_to(each) for each in self._stepped if not self._at_start[each])
+        strangers = (each for each in self._stepped if not self._at_start[each])
+        found = (returned.equal_to(*_values(each)) for each in strangers)
         if names := sorted({name for each in set(found) if each for name in each.names}):
             self._correction.note(notices.changed_before_a_step(names))
 
@@ -193,12 +197,5 @@ def _by_end(claimants: list[Tracked], names: list[str], returned: Arrays) -> dic
     return found if len(set(found.values())) == len(found) else {}
 
 
-def _refuse_shards(parameter: torch.Tensor) -> None:
-    sharded = hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
-    if sharded or hasattr(parameter, "_is_flat_param") or hasattr(parameter, "ds_id"):
-        raise ScaffoldError(
-            "FSDP, DTensor and DeepSpeed's ZeRO split the parameters, so the correction cannot "
-            "find them. Use one device, or DataParallel."
-        )
-    if parameter.is_complex():
-        raise ScaffoldError("A parameter is complex. Store it as torch.view_as_real gives it.")
+def _values(parameter: torch.Tensor) -> tuple[NDArray, str]:
+    return to_array(parameter), dtype_of(parameter)

@@ -1,7 +1,7 @@
 """What can be told about a torch optimiser by looking at it."""
 
 import inspect
-import re
+import sys
 from functools import cache
 from typing import Any
 
@@ -14,8 +14,6 @@ _REFUSED = {
     torch.optim.LBFGS: "it takes many gradients in one step, so K is undefined",
     torch.optim.SparseAdam: "it cannot take the dense correction",
 }
-_NOISES_OR_CLIPS = re.compile(r"clip_grad\w*|randn\w*|normal_?|laplace|\w*noise\w*", re.IGNORECASE)
-_CLAMPS = re.compile(r"\w*(clamp|clip)\w*")  # LAMB and Adafactor clamp too, but not the gradient
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -64,6 +62,11 @@ def held_by(optimizer: Optimizer) -> list[Optimizer]:
     return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
+def is_schedule_free(optimizer: Optimizer) -> bool:
+    """Whether that library keeps an average of the weights in the optimiser's state."""
+    return "schedulefree" in sys.modules and any("z" in each for each in optimizer.state.values())
+
+
 def hands_on(optimizer: Optimizer, level: int) -> bool:
     """Whether a `step` leaves the update to another, after whatever it does to the gradients.
 
@@ -71,30 +74,34 @@ def hands_on(optimizer: Optimizer, level: int) -> bool:
     """
     if _wrapped(optimizer):
         return True
-    kind, *parents = _stepping_classes(type(optimizer))[level:] or [Optimizer]
-    if "step" not in _names_in_step(kind):
-        return False
-    for parent in parents[:1]:
-        if not getattr(parent.step, "hooked", False):  # torch does this for a first instance
+    kind, *parents = _steps_from(optimizer, level)
+    return _can_call_a_step(kind) and bool(parents or held_by(optimizer))
+
+
+def hook_parent(optimizer: Optimizer, level: int) -> None:
+    """Make the `step` that `super()` finds run torch's hooks, as a first instance of it would."""
+    for parent in _steps_from(optimizer, level)[1:2]:
+        if not getattr(parent.step, "hooked", False):
             parent.step = Optimizer.profile_hook_step(parent.step)
             parent.step.hooked = True
-    return bool(parents or held_by(optimizer))
 
 
-def noises_or_clips(optimizer: Optimizer, level: int, *, changed_gradients: bool) -> bool:
-    """Whether a `step` that is not torch's own seems to, by the names in its code."""
-    (kind, *_) = _stepping_classes(type(optimizer))[level:] or [Optimizer]
-    if kind.__module__.startswith("torch."):
-        return False
-    signs = [_NOISES_OR_CLIPS, _CLAMPS] if changed_gradients else [_NOISES_OR_CLIPS]
-    return any(sign.fullmatch(name) for sign in signs for name in _names_in_step(kind))
+def is_foreign(optimizer: Optimizer, level: int) -> bool:
+    """Whether a `step` comes from outside the libraries whose steps are known."""
+    kind, *_ = _steps_from(optimizer, level)
+    return not kind.__module__.startswith(("torch.", "schedulefree."))
 
 
 def _wrapped(optimizer: Any) -> Any:
     return vars(optimizer).get("original_optimizer") or getattr(optimizer, "optimizer", None)
 
 
-def _stepping_classes(kind: type) -> list[Any]:
+def _steps_from(optimizer: Any, level: int) -> list[Any]:
+    return _stepping_classes(optimizer.__class__)[level:] or [Optimizer]
+
+
+@cache
+def _stepping_classes(kind: Any) -> list[Any]:
     """The classes whose `step` one call may pass through, in order."""
     steps = {
         inspect.unwrap(vars(each)["step"]): each  # torch hooks an inherited step anew
@@ -105,8 +112,8 @@ def _stepping_classes(kind: type) -> list[Any]:
 
 
 @cache
-def _names_in_step(kind: Any) -> frozenset[str]:
-    """The names in the code of a class's `step`, and of its methods that are named there."""
+def _can_call_a_step(kind: Any) -> bool:
+    """Whether a class's `step`, or a method of its own that it names, names a `step`."""
 
     def names_in(method: Any) -> tuple[str, ...]:
         code = getattr(inspect.unwrap(method), "__code__", None)
@@ -114,4 +121,4 @@ def _names_in_step(kind: Any) -> frozenset[str]:
 
     names = names_in(kind.step)
     helpers = [vars(kind)[name] for name in names if name in vars(kind)]
-    return frozenset(names).union(*map(names_in, helpers))
+    return "step" in set(names).union(*map(names_in, helpers))

@@ -10,7 +10,6 @@ from .._core.errors import ScaffoldError, logger
 from .._core.messages import EnrolInstruction, Reply, TrainInstruction
 from .._core.storage import fingerprint
 from .._site import enrolment
-from .._site.notices import inside_step, tell
 from .._site.round import SiteRound
 from .._site.state import Store
 from .binding import Binding
@@ -84,8 +83,6 @@ class Session:
         reply = enrolment.without_control(
             instruction, self._store, binding.layout, whole_model=self._whole_model
         )
-        if self._init == "gradient" and holder.bypassed_by:
-            tell([inside_step(holder.bypassed_by)], [], self._store.site)
         if self._init:
             reply = enrolment.with_control(
                 reply,

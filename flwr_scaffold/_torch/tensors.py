@@ -7,8 +7,13 @@ import numpy as np
 import torch
 
 from .._core.algorithm import Arrays, NDArray
+from .._core.errors import ScaffoldError
 
 Parameters = dict[str, torch.Tensor]
+Count = float | torch.Tensor  # a tensor where the host would have to wait for a device
+
+_LONGEST_DOT = 2**30  # values
+_MARKS_OF_A_SHARD = "device_mesh", "_fsdp_flattened", "_is_flat_param", "ds_id"
 
 
 def wide(tensor: torch.Tensor) -> torch.dtype:
@@ -32,9 +37,47 @@ def to_tensor(array: NDArray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
-def as_held(array: NDArray, dtype: torch.dtype) -> NDArray:
-    """The array after the rounding that a float tensor of this dtype gives it."""
-    return array if dtype.itemsize > array.itemsize else to_array(to_tensor(array).to(dtype))
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def dot(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """The product of two vectors, in pieces that CUDA accepts."""
+    if len(one) <= _LONGEST_DOT:
+        return torch.dot(one, other)
+    pieces = map(torch.dot, one.split(_LONGEST_DOT), other.split(_LONGEST_DOT))
+    return torch.stack(list(pieces)).sum()
+
+
+def beside(scalar: Count, other: Count) -> Count:
+    """A scalar on the other's device."""
+    if isinstance(scalar, torch.Tensor) and isinstance(other, torch.Tensor):
+        return scalar.to(other.device)
+    return scalar
+
+
+def total(scalars: Iterable[Count]) -> Count:
+    """The sum of scalars that may be on different devices."""
+    found: Count = 0.0
+    for scalar in scalars:
+        found = found + beside(scalar, found)
+    return found
+
+
+def clipped(scalar: Count) -> Count:
+    """The scalar, kept from 0 to 1."""
+    return scalar.clamp(0, 1) if isinstance(scalar, torch.Tensor) else min(max(scalar, 0.0), 1.0)
+
+
+def refuse_unusable(parameter: torch.Tensor) -> None:
+    """Raise if a parameter cannot stand for one of the server's arrays."""
+    if any(hasattr(parameter, mark) for mark in _MARKS_OF_A_SHARD):
+        raise ScaffoldError(
+            "FSDP, DTensor and DeepSpeed's ZeRO split the parameters, so the correction cannot "
+            "find them. Use one device, or DataParallel."
+        )
+    if parameter.is_complex():
+        raise ScaffoldError("A parameter is complex. Store it as torch.view_as_real gives it.")
 
 
 def assign(tensor: torch.Tensor, array: NDArray) -> torch.Tensor:

@@ -131,7 +131,7 @@ class StrategyBase(ABC, Generic[M]):
 
     def _overrides(self, method: str) -> bool:
         """Whether a subclass has its own method of this name."""
-        return not getattr(type(self), method).__module__.startswith(f"{__package__}.")
+        return not str(getattr(type(self), method).__module__).startswith(f"{__package__}.")
 
     @property
     def _run(self) -> Run[Any]:

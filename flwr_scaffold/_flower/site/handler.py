@@ -11,11 +11,11 @@ import numpy as np
 from flwr.app import Message
 from flwr.common import Code, FitIns, Parameters
 
-from ..._core.algorithm import Arrays, NDArray, cast_like, control_dtype, sample
+from ..._core.algorithm import Arrays, NDArray, as_held, cast_like, control_dtype, sample
 from ..._core.errors import ScaffoldError
 from ..._core.layout import is_positional, may_become
 from ..._core.names import find
-from ..._site.gradients import GradientCorrector
+from ..._site.gradients import GradientCorrector, OnHost
 from ..._site.imports import when_imported
 from ..._site.pause import is_paused
 from ..._site.training import Correction, LocalResult
@@ -126,18 +126,19 @@ def _has_changed(returned: NDArray, sent: NDArray) -> bool:
     """Whether an array differs by more than the rounding of a model with fewer bits."""
     if returned.shape != sent.shape or sent.dtype.kind != "f":
         return not np.array_equal(returned, sent)
-    with np.errstate(over="ignore"):
-        return not any(
-            np.array_equal(sample(returned), rounded(sample(sent)), equal_nan=True)
-            and np.array_equal(returned, rounded(sent), equal_nan=True)
-            for rounded in (np.asarray, np.float32, np.float16, _as_bfloat16)
-        )
+    return not any(
+        np.array_equal(sample(returned), as_held(sample(sent), dtype), equal_nan=True)
+        and np.array_equal(returned, as_held(sent, dtype), equal_nan=True)
+        for dtype in ("float64", "float32", "float16", "bfloat16")
+    )
 
 
-def _as_bfloat16(array: NDArray) -> NDArray:
-    """The nearest values with 8 significant bits. NumPy has no such dtype."""
-    mantissa, exponent = np.frexp(array.astype(np.float32))
-    return np.asarray(np.ldexp(np.rint(mantissa * 256) / 256, exponent))
+def _library_of(gradient: object) -> OnHost:
+    if (torch := sys.modules.get("torch")) and isinstance(gradient, torch.Tensor):
+        from ..._torch.gradients import OnDevice
+
+        return OnDevice()
+    return OnHost()
 
 
 def _refuse_inner_mods() -> None:
@@ -148,7 +149,7 @@ def _refuse_inner_mods() -> None:
 @contextmanager
 def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
     """A block in which steps are corrected, also those of a library that it imports itself."""
-    by_hand = GradientCorrector(correction)
+    by_hand = GradientCorrector(correction, _library_of)
     correctors: list[Corrector] = [by_hand]
 
     def watch_torch() -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..._core.errors import logger, naming, printable
+from ..._core.algorithm import Arrays
+from ..._core.errors import listed, logger, naming, printable
 from ..settings import Settings
+from ..state import State
 from . import history
 from .report import NOTICE, Fault, Report
 
@@ -26,6 +28,24 @@ class Log:
             new = [each for each in everyone if self._is_new((fault, each))]
             if new and (fault.event != NOTICE or self._is_new(fault.reason)):
                 logger.warning("%s", fault.line(new))
+        for remark, site in report.remarks.items():
+            if self._is_new(remark):
+                logger.info("At site %r: %s", site, remark)
+
+    def coverage(self, state: State[Any], report: Report) -> None:
+        """Say once how much of the model is corrected, and name each matrix that is not."""
+        x = state.model.x
+        if self._is_new("coverage"):
+            trained = state.layout.select(x, "trained")
+            averaged = {name: x[name] for name in report.averaged - trained.keys()}
+            logger.info("Corrected: %s. Only averaged: %s.", _count(trained), _count(averaged))
+        if new := [name for name in sorted(report.matrices) if self._is_new(f"matrix {name}")]:
+            logger.warning(
+                "These matrices changed and have no control, so they are averaged as under FedAvg: "
+                "%s. That is right for statistics. If they are trained, train the received arrays "
+                "themselves, and correct every optimiser.",
+                listed(new),
+            )
 
     def round(
         self, number: int, last: int | None, report: Report, metrics: Mapping[str, Any]
@@ -67,6 +87,11 @@ def in_words(metrics: Mapping[str, Any]) -> str:
     """The metrics that are single numbers, for one line."""
     numbers = history.numbers(metrics).items()
     return printable(", ".join(f"{name} {value:.5g}" for name, value in numbers))
+
+
+def _count(arrays: Arrays) -> str:
+    values = sum(array.size for array in arrays.values())
+    return f"{len(arrays):,} array{'s' * (len(arrays) != 1)}, {values:,} value{'s' * (values != 1)}"
 
 
 def _size(count: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._core.algorithm import weighted_mean
+from ..._core.algorithm import Arrays, weighted_mean
 from ..._core.errors import NotFiniteError, naming, printable
 from ..._core.messages import TrainReply
 from ..rounds.link import Failure
@@ -46,6 +46,9 @@ class Report:
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
     faults: dict[Fault, list[Who]] = field(default_factory=dict)
+    remarks: dict[str, str] = field(default_factory=dict)  # each with a site that made it
+    averaged: set[str] = field(default_factory=set)  # the arrays that changed with no control
+    matrices: set[str] = field(default_factory=set)  # those of them that look like weights
     readings: dict[str, float] = field(default_factory=dict)  # once the round has closed
     causes: Counter[str] = field(default_factory=Counter)
     _explained: set[Who] = field(default_factory=set)
@@ -65,10 +68,20 @@ class Report:
         self.site_records.append(reply.records)
         for notice in reply.notices:
             self.tell(NOTICE, reply.site, notice)
+        self.remarks |= dict.fromkeys(map(printable, reply.remarks), reply.site)
         if reply.repaired:
             self.repaired.append(reply.site)
         if reply.source == "lost":  # one that took its control from the ledger has lost nothing
             self.tell("Lost control at {}", reply.site, _LOST)
+
+    def uncontrolled(self, buffers: Arrays, notices: Sequence[str] = ()) -> None:
+        """Note arrays that a reply has changed and not trained. Statistics and masks do that."""
+        self.averaged.update(buffers)
+        for name, array in buffers.items():
+            is_matrix = array.ndim > 1 and array.dtype.kind == "f" and name not in self.matrices
+            is_explained = any(repr(name) in notice for notice in notices)
+            if is_matrix and not is_explained and ((array != 0) & (array != 1)).any():
+                self.matrices.add(name)
 
     def measure(self, name: str, weight: float, value: float | None) -> None:
         """Add a site's value to one of the round's weighted means."""

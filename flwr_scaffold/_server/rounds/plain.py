@@ -136,6 +136,7 @@ class PlainRound(Round[Ledger]):
 
         self.accepted.append(reply.site)
         self.report.accept(reply, entry.weight, late=is_late)
+        self.report.uncontrolled(buffers, reply.notices)
         connection = state.members.connections[reply.site]
         connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import summand
-from ..._core.algorithm import Arrays, blocks
+from ..._core.algorithm import Arrays, blocks, cast_like
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction, TrainReply
 from ..._core.summand import FEWEST_SITES, MOST_SITES, Summand
@@ -207,12 +207,10 @@ class SecureRound(Round[Totals]):
             if total.peaks[f"move/{name}"]
         }
         state.layout.learn(trained)
-        self._cohort_mean.add(
-            weight,
-            {name: blocks(move) for name, move in moves.items() if name in trained},
-            {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained},
-            {},
-        )
+        buffers = {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained}
+        pieces = {name: blocks(move) for name, move in moves.items() if name in trained}
+        self._cohort_mean.add(weight, pieces, buffers, {})
+        report.uncontrolled({name: cast_like(each, x[name]) for name, each in buffers.items()})
         self._drifts.append((weight, figures["drift"] / weight))
         if guarded := figures["guarded"]:
             report.measure("correction-kept", guarded, figures["gate"] / guarded)
