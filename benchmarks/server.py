@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
@@ -138,8 +139,47 @@ def growth(scratch: Path) -> None:
     print(f"10,000 sites take {seconds[10_000]:.1f} s, {ratio:.1f}× what 500 do")
 
 
+def quorum_growth(scratch: Path) -> None:
+    """Replies come one by one, on the simulated clock. The sites' own time is left out."""
+    mod, seconds = ScaffoldMod(), {}
+
+    class Timed(InProcessGrid):
+        seconds_elsewhere = 0.0
+
+        def push_messages(self, messages: Iterable[Message]) -> list[str]:
+            start = time.process_time()
+            ids = super().push_messages(messages)
+            self.seconds_elsewhere += time.process_time() - start
+            return ids
+
+    for sites in 500, 2000:
+        speeds = np.random.default_rng(0).uniform(1, 2, sites).tolist()
+        grid = Timed(lambda *given: mod(*given, handle), sites, seconds=speeds)
+        start = time.process_time()
+        Scaffold(fraction_evaluate=0.0, quorum=0.8).start(grid, ArrayRecord([np.zeros(10)]), 4)
+        seconds[sites] = time.process_time() - start - grid.seconds_elsewhere
+    ratio = seconds[2000] / seconds[500]
+    print(f"With a quorum, 2,000 sites take {seconds[2000]:.1f} s, {ratio:.1f}× what 500 do")
+
+
+def quorum_disk(scratch: Path) -> None:
+    def train_the_first(message: Message, context: Context) -> Message:
+        x, frozen = message.content.array_records["arrays"].to_numpy_ndarrays()
+        x = x - 0.1 * correct_gradients([x - context.node_config["partition-id"], None])[0]
+        content = {"arrays": ArrayRecord([x, frozen]), "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    mod, process = ScaffoldMod(), psutil.Process()
+    grid = InProcessGrid(lambda *given: mod(*given, train_the_first), 4, seconds={3: 3})
+    arrays, before = ArrayRecord([np.zeros(1000), np.ones(2_000_000)]), process.io_counters()
+    Scaffold(fraction_evaluate=0.0, quorum=0.75).start(grid, arrays, 20)
+    written = process.io_counters().write_chars - before.write_chars
+    print(f"With a quorum, 8 kB trained and 16 MB frozen write {written / 1e6:.1f} MB in 20 rounds")
+
+
 def main() -> None:
-    parts = {each.__name__: each for each in (aggregation, memory, secure_memory, growth)}
+    everything = aggregation, memory, secure_memory, growth, quorum_growth, quorum_disk
+    parts = {each.__name__: each for each in everything}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     quiet()
