@@ -19,7 +19,7 @@ from flwr_scaffold.keras import corrected
 from .fedavg import fedavg_app
 from .federation import Federation, train, warnings_in
 from .problems import Quadratic
-from .step_cases import CASES, check
+from .step_cases import CASES, check, check_with_no_control_yet
 
 Q = Quadratic()
 ZERO = {"0": np.zeros((1, 1), np.float32)}
@@ -48,16 +48,22 @@ def fit_q(model, site, arrays):
     return model.get_weights()
 
 
+def descend(a, b, draws):
+    variables = [keras.Variable(each) for each in (a, b) if each is not None]
+    optimizer = optimizers.SGD(1.0)
+    for draw in draws:
+        gradients = [None if g is None else ops.convert_to_tensor(g) for g in draw]
+        corrected(optimizer).apply(gradients, variables)
+    return [each.numpy() for each in variables]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_rule_of_a_step(case):
-    def descend(a, b, draws):
-        variables, optimizer = [keras.Variable(a), keras.Variable(b)], optimizers.SGD(1.0)
-        for draw in draws:
-            gradients = [None if g is None else ops.convert_to_tensor(g) for g in draw]
-            corrected(optimizer).apply(gradients, variables)
-        return [each.numpy() for each in variables]
-
     check(CASES[case], descend)
+
+
+def test_the_rule_where_the_site_has_no_control_yet():
+    check_with_no_control_yet(descend)
 
 
 def test_a_kept_model_ends_at_the_optimum_beside_a_torch_site(caplog):
@@ -159,7 +165,7 @@ def test_uncorrected_steps_stay_out_of_the_control():
     assert federate(fit, ZERO, 2, sites=2)[0].strategy.control["0"] == 0.5
 
 
-@pytest.mark.parametrize("then", ["noise", "a plain optimiser", "an earlier step"])
+@pytest.mark.parametrize("then", ["noise", "a plain optimiser", "an earlier step", "a mask"])
 def test_a_change_after_the_last_corrected_step_is_warned_of(then, caplog):
     def fit(site, number, arrays):
         early = fit_q(model := line(corrected("sgd")), site, arrays)
@@ -167,11 +173,43 @@ def test_a_change_after_the_last_corrected_step_is_warned_of(then, caplog):
         if then == "a plain optimiser":
             model.compile("sgd", "mse")
             return fit_q(model, site, last)
-        model.set_weights([last[0] - 0.3] if then == "noise" else early)
+        model.set_weights({"noise": [last[0] - 0.3], "a mask": [0 * last[0]]}.get(then, early))
         return model.get_weights()
 
     federate(fit, ZERO, 1, sites=1)
-    assert ("changed after the last corrected step" in caplog.text) == (then != "an earlier step")
+    assert ("not those that the last corrected step left" in caplog.text) == (then != "a mask")
+
+
+def test_the_average_that_keras_keeps_gets_no_warning(caplog):
+    model = line(corrected(optimizers.SGD(0.02, use_ema=True)))
+
+    def fit(site, number, arrays):
+        last = fit_q(model, site, arrays)
+        model.optimizer.finalize_variable_values(model.trainable_variables)
+        assert model.get_weights() != last
+        return model.get_weights()
+
+    assert federate(fit, ZERO, 2, sites=1)[0].total("accepted") == 2 and not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("inside", ["clips", "adds noise", "nothing"])
+def test_a_step_of_ones_own_is_told_of(inside, caplog):
+    seeds = keras.random.SeedGenerator(0)
+
+    class Own(optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            gradient = ops.clip(gradient, -1, 1) if inside == "clips" else gradient
+            super().update_step(gradient, variable, learning_rate)
+            if inside == "adds noise":
+                variable.assign_add(keras.random.normal(variable.shape, seed=seeds))
+
+    def fit(site, number, arrays):
+        corrected(Own()).apply([ops.ones((1, 1))], [variable := keras.Variable(arrays[0])])
+        return [variable.numpy()]
+
+    federate(fit, ZERO, 1, sites=1)
+    assert "Own has a step of its own" in caplog.text
+    assert bool(warnings_in(caplog)) == (inside != "nothing")
 
 
 def test_flowers_dp_mods_are_refused():

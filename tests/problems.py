@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from flwr.app import Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -230,3 +231,33 @@ class Network(Regression):
 def flat(arrays):
     """A Regression's weight and bias as one vector."""
     return np.r_[arrays["weight"].ravel(), arrays["bias"]]
+
+
+def evaluating(api):
+    """Problem Q under the mod. Each site evaluates to its distance from its own centre."""
+    problem = Quadratic()
+
+    def distance(context, arrays):
+        return abs(arrays[0].item() - problem.centres[site_of(context)])
+
+    def client_fn(context):
+        class Site(NumPyClient):
+            def fit(self, parameters, config):
+                return [problem.fit_by_hand(site_of(context), 0, parameters)[0]["x"]], 1, {}
+
+            def evaluate(self, parameters, config):
+                return distance(context, parameters), 1, {}
+
+        return Site().to_client()
+
+    if api == "numpy-client":
+        return Federation(ClientApp(client_fn, [ScaffoldMod()]), 4)
+    app = fedavg_app(problem.fit_by_hand, mods=[ScaffoldMod()])
+
+    @app.evaluate()
+    def evaluate(message, context):
+        loss = distance(context, message.content["arrays"].to_numpy_ndarrays())
+        metrics = MetricRecord({"loss": loss, "pair": [1, 2], "num-examples": 1})
+        return Message(RecordDict({"metrics": metrics}), reply_to=message)
+
+    return Federation(app, 4)

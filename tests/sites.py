@@ -1,6 +1,7 @@
 """Problem Q for a handler that is one function of a dict of tensors, in each form of site."""
 
 import numpy as np
+import pytest
 import torch
 from flwr.clientapp import ClientApp
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from flwr_scaffold import ScaffoldClient
 from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
 
+from . import reference
 from .fedavg import fedavg_app
 from .federation import Federation, site_of, train
 
@@ -24,6 +26,17 @@ def descend(optimizer, loss_of, steps=10):
         optimizer.zero_grad()
         loss_of().backward()
         optimizer.step()
+
+
+def expected(form, rounds=3, start=0.0, curvatures=CURVATURES):
+    """The reference's x, after rounds of ten steps of 0.02. The mod has no warm start."""
+
+    def gradient(site, x, _):
+        return curvatures[site] * (x - CENTRES[site])
+
+    method = reference.from_first_rounds if "mod" in form else reference.scaffold
+    *_, last = method(start, gradient, [1] * 4, [[0, 1, 2, 3]] * rounds, 10, 0.02)
+    return pytest.approx(last if "mod" in form else last[0], abs=1e-9)
 
 
 def sgd(parameters, rate=0.02, **options):

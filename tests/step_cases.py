@@ -57,3 +57,25 @@ def check(case, descend):
     assert_allclose(2 * mean - [0, 2, 4], case.control, atol=1e-5)
     if case.guard:  # site 1 sees its control again, and so keeps all of its correction
         assert_allclose(2 * run.metrics[2]["scaffold/correction-kept"] - 1, case.kept, atol=1e-5)
+
+
+def check_with_no_control_yet(descend):
+    """Site 0 first trains b in round 2, so its c_i for b is c. In round 1 `descend` gets no b.
+
+    Then c_0 = (2, 0 | 4) and c − c_0 = (−1, 1 | 0), and t = ⟨γ, c_0⟩ / 20 = 0.3.
+    """
+    moves = {}
+
+    def fit(site, number, arrays):
+        a, b = arrays
+        if (site, number) == (0, 1):
+            (new_a,), new_b = descend(a, None, [[np.float32([2, 0])]]), b
+        else:
+            draw = ([0, 2], [8]) if site else ([1, 0], [1])
+            new_a, new_b = descend(a, b, [list(map(np.float32, draw))])
+        moves[site, number] = np.r_[a - new_a, b - new_b]
+        return {"a": new_a, "b": new_b}, 1
+
+    start = {"a": np.float32([0.5, 0.25]), "b": np.float32([0.75])}
+    train("message", Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2), start, 2, guard=True)
+    assert_allclose(moves[0, 2], [0.7, 0.3, 1], atol=1e-5)

@@ -21,10 +21,10 @@ Q = Quadratic()
 START = Q.initial()
 
 
-def test_a_site_that_leaves_goes_dormant(api, caplog, tmp_path, capsys):
-    federation = Q.in_numpy(api)
+def test_a_site_that_leaves_goes_dormant(caplog, tmp_path, capsys):
+    federation = Q.in_numpy("message")
     leave = after({1: lambda _: federation.disconnect(3)})
-    run = train(api, federation, START, 60, leave, state_dir=tmp_path / "run")
+    run = train("message", federation, START, 60, leave, state_dir=tmp_path / "run")
     assert run.final["x"] == pytest.approx(1.0, abs=1e-8)
     assert [run.metrics[number]["scaffold/dormant"] for number in (10, 11)] == [0, 1]
     assert (
@@ -44,17 +44,17 @@ def test_a_site_that_has_earned_more_patience_is_named_while_its_control_pulls(c
 
 
 @pytest.mark.parametrize("retire_after", [None, 3])
-def test_a_site_that_enrols_and_never_answers_is_asked_less_and_less(api, retire_after):
-    federation = Q.federation(api)
+def test_a_site_that_enrols_and_never_answers_is_asked_less_and_less(retire_after):
+    federation = Q.federation("message")
     federation.lose(lambda site, _: site == 3)
-    run = train(api, federation, START, 60, retire_after=retire_after)
+    run = train("message", federation, START, 60, retire_after=retire_after)
     assert run.final["x"] == pytest.approx(1.0, abs=1e-8)
     asked = federation.asked(3, "train")
     assert len([number for number in asked if number > 20]) <= 2 < len(asked)
 
 
-def test_a_site_that_is_online_a_tenth_of_the_time_still_counts(api):
-    federation, chance = Q.in_numpy(api), random.Random(0)
+def test_a_site_that_is_online_a_tenth_of_the_time_still_counts():
+    federation, chance = Q.in_numpy("message"), random.Random(0)
     context = federation.context(3)
 
     def come_and_go(*_):
@@ -62,7 +62,7 @@ def test_a_site_that_is_online_a_tenth_of_the_time_still_counts(api):
         if chance.random() > 0.1:
             federation.disconnect(3)
 
-    assert train(api, federation, START, 330, come_and_go).final["x"] == pytest.approx(
+    assert train("message", federation, START, 330, come_and_go).final["x"] == pytest.approx(
         47 / 15, abs=1e-4
     )
 
@@ -218,3 +218,21 @@ def test_a_reply_leaves_memory_without_waiting_for_the_collector():
         assert len(replies) == 12 and not any(each() is not None for each in replies)
     finally:
         gc.enable()
+
+
+def test_a_site_that_retire_after_has_dropped_can_be_retired():
+    federation = Q.in_numpy("message")
+    federation.lose(lambda site, number: site == 0 and 1 < number <= 3)
+    retire = after({3: lambda run: run.strategy.retire(0)})
+    run = train("message", federation, Q.initial(), 6, retire, retire_after=2)
+    assert sorted(run.strategy.members) == ["1", "2", "3"] and federation.trained(6) == [1, 2, 3]
+
+
+def test_a_resume_keeps_a_dormant_sites_back_off(tmp_path):
+    def final(rounds, folder):
+        federation = Q.in_numpy("message")
+        federation.lose(lambda site, number: site == 0 and 1 < number < 21)
+        return train("message", federation, Q.initial(), rounds, seed=0, state_dir=folder).final
+
+    final(19, tmp_path)
+    assert_equal(final(30, tmp_path), final(30, None))

@@ -1,14 +1,22 @@
 """What a step must be like to be quick on an accelerator, checked on torch's meta device."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+import torchgen
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from flwr_scaffold import ScaffoldError
+from flwr_scaffold._site.gradients import GradientCorrector
 from flwr_scaffold._site.training import Correction
 from flwr_scaffold._torch.corrector import Corrector
+from flwr_scaffold._torch.gradients import OnDevice
 from flwr_scaffold._torch.hooks import intercept
+from flwr_scaffold._torch.tensors import dot
 
 from .federation import train
 from .problems import Network
@@ -133,8 +141,75 @@ def test_a_parameter_has_one_sum_however_many_sets_it_is_stepped_in():
             parameter.grad = torch.full((3,), float(count))
         with Calls() as calls:
             corrector.step(optimizer := Idle(parameters[:count], {}), None)
-        corrector.after_step(optimizer, bypassed=False)
+        corrector.after_step(optimizer, None)
         (sums,) = (args[0] for name, args, _ in calls.seen if name == "_foreach_add_")
         allocated |= {each.data_ptr() for each in sums}
     means = corrector.result({each: each.name for each in corrector.tracked}, model).mean_gradient
     assert len(allocated) == 5 and [each[0] for each in means.values()] == [3, 3.5, 4, 4.5, 5]
+
+
+def runs_on_mps():
+    """The operators that torch's own list gives a kernel for MPS, or builds from others."""
+    listing = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = listing.read_text().split("\n- func: ")[1:]
+    usable = (
+        e
+        for e in entries
+        if re.search("MPS|Composite", e) or not re.search("dispatch:|structured_delegate", e)
+    )
+    return {re.match(r"\w+", entry)[0] for entry in usable}
+
+
+def corrected_by_hand(gradients, guard=True):
+    """Two steps of `correct_gradients` on torch's tensors, and the calls that they make."""
+    model = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()}
+    correction = Correction(
+        model=model, global_control={}, control=model, enabled=True, guard=guard
+    )
+    corrector = GradientCorrector(correction, lambda _: OnDevice())
+    with Calls() as calls:
+        corrector(gradients[0])
+        return corrector(gradients[-1]), calls.seen
+
+
+def on(*places):
+    """A gradient for each shape, on a (device, dtype), or None."""
+    pairs = zip(SHAPES.values(), places, strict=True)
+    return [at and torch.ones(shape, device=at[0], dtype=at[1]) for shape, at in pairs]
+
+
+META, CPU, NARROW = ("meta", torch.float32), ("cpu", torch.float32), ("cpu", torch.bfloat16)
+
+
+def test_every_operator_of_a_step_runs_on_mps():
+    calls = calls_of_a_step(["meta"] * 3, torch.float16, torch.channels_last, True, True)
+    calls += corrected_by_hand([on(META, META, None)])[1]
+    usable = runs_on_mps()
+    assert "take" not in usable and "dot" in usable
+    missing = {name for name, _, _ in calls if not {name, name.removesuffix("_")} & usable}
+    assert all("record_function" in name for name in missing)  # the profiler's
+    assert "vdot" not in {name for name, _, _ in calls}  # none before torch 2.5
+
+
+def test_correct_gradients_keeps_each_leafs_device_and_dtype():
+    places = [META, CPU, NARROW]
+    found, _ = corrected_by_hand([on(*places), on(META, CPU, None)], guard=False)
+    assert [(each.device.type, each.dtype) for each in found] == places
+    with pytest.raises(ScaffoldError, match="do not tell its device"):
+        corrected_by_hand([on(META, CPU, None)], guard=False)
+
+
+def test_the_guard_adds_its_products_on_one_device():
+    pairs = [(each, each) for each in on(META, CPU, CPU)]
+    with Calls() as calls:
+        OnDevice().gate(pairs, 1.0)
+    sums = [tree_leaves(args) for name, args, _ in calls.seen if name == "add"]
+    assert len(sums) == 3 and all(getattr(each, "is_meta", True) for each in tree_leaves(sums))
+
+
+def test_no_product_is_longer_than_cuda_accepts():
+    long = torch.empty(2**31 + 5, device="meta")
+    with Calls() as calls:
+        dot(long, long)
+    lengths = [len(args[0]) for name, args, _ in calls.seen if name == "dot"]
+    assert sum(lengths) == len(long) and max(lengths) < 2**31

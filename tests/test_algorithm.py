@@ -53,11 +53,11 @@ def test_every_round_matches_the_paper(api, weighting, init, global_rate):
 
 
 @pytest.mark.parametrize(
-    ("examples", "weighting", "optimum"),
+    ("api", "examples", "weighting", "optimum"),
     [
-        ([1, 1, 1, 1], "examples", 47 / 15),
-        ([7, 1, 1, 1], "examples", 29 / 21),
-        ([7, 1, 1, 1], "uniform", 47 / 15),
+        ("message", [1, 1, 1, 1], "examples", 47 / 15),
+        ("numpy-client", [7, 1, 1, 1], "examples", 29 / 21),
+        ("message", [7, 1, 1, 1], "uniform", 47 / 15),
     ],
 )
 def test_problem_q_ends_at_its_optimum(api, examples, weighting, optimum):

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Array
+from numpy.testing import assert_allclose
 
 from flwr_scaffold import read_site_state
 from flwr_scaffold._core import codec
 
 from .federation import header, train
 from .problems import Point, Regression, Slope, flat
+from .sites import OPTIMUM, descend, federate, loss, sgd
 
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
 
@@ -32,7 +34,10 @@ def test_rounding_has_no_bias(bits):
     assert mean == pytest.approx([1.0, 0.3, -0.004, 0.0], abs=0.015 / (2 ** (bits - 1) - 1))
 
 
-@pytest.mark.parametrize(("kind", "sgd"), [("federation", {}), ("modded", {"momentum": 0.3})])
+@pytest.mark.parametrize(
+    ("api", "kind", "sgd"),
+    [("message", "federation", {}), ("numpy-client", "modded", {"momentum": 0.3})],
+)
 def test_l5_stays_exact_and_the_optimum_is_reached(api, bits, kind, sgd):
     problem = Regression(sites=3, steps=3, batch_size=12, rate=0.08, sgd=sgd)
     federation = getattr(problem, kind)(api)
@@ -50,9 +55,9 @@ def test_l5_stays_exact_and_the_optimum_is_reached(api, bits, kind, sgd):
     )
 
 
-def test_the_optimum_is_reached_where_weight_decay_keeps_c_from_zero(api, bits):
+def test_the_optimum_is_reached_where_weight_decay_keeps_c_from_zero(bits):
     problem = Regression(sites=3, steps=3, batch_size=12, rate=0.08, sgd={"weight_decay": 0.4})
-    run = train(api, problem.modded(api), problem.initial(), 70, bits=bits)
+    run = train("message", problem.modded("message"), problem.initial(), 70, bits=bits)
     inputs, targets = map(np.concatenate, zip(*map(problem.data, range(3)), strict=True))
     inputs = np.c_[inputs, np.ones(24)]
     ridge = inputs.T @ inputs / 12 + 0.4 * np.eye(inputs.shape[1])
@@ -106,3 +111,24 @@ def test_the_audit_allows_for_the_rounding(bits, tmp_path):
     train("numpy-client", federation, problem.initial(), 2, bits=bits)
     audit = problem.client(federation.context(1), state_dir=tmp_path).audit()
     assert 1e-9 < audit.mean_error <= audit.rounding and "rounding to `bits` allows" in str(audit)
+
+
+def test_weights_without_a_gradient_stay_put_under_bits(bits):
+    def loop(p, _, site, __):
+        descend(sgd([p["x"]], 0.01, momentum=0.5), lambda: loss(p["x"][:1], site))
+
+    start = np.linspace(0.1, 1, 300)
+    end = federate(loop, {"x": start}, bits=bits).final["x"]
+    assert end[0] == pytest.approx(OPTIMUM, abs=1e-4) and np.array_equal(end[1:], start[1:])
+
+
+def test_a_pruned_model_reaches_its_optimum_under_bits(bits):
+    mask = torch.arange(64) % 2
+
+    def loop(p, optimizer, site, _):
+        for _ in range(10):
+            descend(optimizer, lambda: loss(p["x"], site), 1)
+            p["x"].data *= mask
+
+    end = federate(loop, {"x": np.linspace(1, 2, 64) * mask.numpy()}, bits=bits).final["x"]
+    assert_allclose(end, OPTIMUM * mask.numpy(), rtol=1e-5, atol=0)

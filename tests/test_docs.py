@@ -1,5 +1,8 @@
 """The manual's snippets run, on problem Q, and its links lead somewhere."""
 
+import contextlib
+import importlib
+import io
 import itertools
 import os
 import re
@@ -9,6 +12,7 @@ import sys
 import tomllib
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import flwr.app
 import numpy as np
@@ -212,6 +216,14 @@ def test_each_message_that_the_manual_explains_is_one_that_the_package_gives():
 
 @cache
 def usage(*command):
+    if str(command[-1]).startswith("examples."):  # a new process would import torch again
+        with (
+            mock.patch("sys.argv", [command[-1], "--help"]),
+            contextlib.redirect_stdout(io.StringIO()) as text,
+            pytest.raises(SystemExit, match="0"),
+        ):
+            importlib.import_module(command[-1]).main()
+        return text.getvalue()
     environment = {**os.environ, "COLUMNS": "200", "FLWR_DISABLE_UPDATE_CHECK": "1"}
     options = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True}
     return subprocess.run([*command, "--help"], check=True, **options).stdout

@@ -23,7 +23,7 @@ from examples.sensors.sensors import client_app as sensors
 from examples.sensors.sensors import server_app as sensors_server
 from flwr_scaffold.testing import InProcessGrid
 
-from .test_hospitals import in_process
+from .hospitals import in_process
 
 pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("one at a time")]
 ROOT = Path(__file__).parents[1]

@@ -39,11 +39,11 @@ def test_a_restart_under_a_new_node_id_changes_nothing(api):
     assert np.array_equal(flat(run.final), flat(undisturbed.final))
 
 
-def test_a_site_that_keeps_losing_its_state_trains_uncorrected_only_once(api, caplog):
+def test_a_site_that_keeps_losing_its_state_trains_uncorrected_only_once(caplog):
     problem = Quadratic()
-    federation = problem.federation(api)
+    federation = problem.in_numpy("message")
     run = train(
-        api, federation, problem.initial(), 50, lambda *_: federation.context(3).state.clear()
+        "message", federation, problem.initial(), 50, lambda *_: federation.context(3).state.clear()
     )
     assert caplog.text.count("trained uncorrected") == 1 and run.total("repaired") == 49
     assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
@@ -51,7 +51,7 @@ def test_a_site_that_keeps_losing_its_state_trains_uncorrected_only_once(api, ca
 
 def test_a_broken_node_blocks_nobody_is_asked_less_and_less_and_joins_when_mended(api):
     problem = Quadratic()
-    federation = problem.federation(api)
+    federation = problem.in_numpy(api)
 
     def respond(site, message, context):
         broken = site == 3 and header(message)["round"] < 10
@@ -127,16 +127,16 @@ def test_a_control_damaged_on_the_server_stops_the_run(api, tmp_path, wiped):
         train(api, federation, problem.initial(), 4, after({2: damage}), state_dir=tmp_path)
 
 
-def test_a_silent_site_is_retired_and_may_come_back(api):
+def test_a_silent_site_is_retired_and_may_come_back():
     problem, sizes = Quadratic(), []
-    federation = problem.federation(api)
+    federation = problem.in_numpy("message")
     events = {2: lambda _: federation.disconnect(3), 70: lambda _: federation.connect(3)}
 
     def after_round(run, number):
         after(events)(run, number)
         sizes.append(len(run.strategy.members) if number else 0)
 
-    run = train(api, federation, problem.initial(), 71, after_round, retire_after=3)
+    run = train("message", federation, problem.initial(), 71, after_round, retire_after=3)
     assert sizes[4:6] == [4, 3] and sizes[-1] == 4
     assert run.models[70]["x"] == pytest.approx(problem.optimum([0, 1, 2]), abs=1e-9)
 
@@ -222,3 +222,25 @@ def test_a_federation_of_one_duplicated_id_fails(api):
     problem = Quadratic()
     with pytest.raises(ScaffoldError, match="each need their own site-id"):
         train(api, problem.federation(api, sites=["same"] * 3), problem.initial(), 1)
+
+
+def test_a_first_round_that_is_offered_again_counts_each_site_once():
+    federation, tries = Quadratic().in_numpy("message"), []
+    federation.lose(lambda site, _: tries.append(site) or len(tries) <= 4 or site == 0)
+    metrics = train("message", federation, Quadratic().initial(), 1).metrics[1]
+    assert (metrics["scaffold/accepted"], metrics["scaffold/missed"]) == (3, 1)
+
+
+def test_a_site_sweeps_what_a_kill_left_in_its_folder(tmp_path):
+    def litter(_):
+        for folder in tmp_path.glob("run-*/site-*"):
+            (folder / ".tmpMcI43u").touch(), (folder / f"{'a' * 32}.partial").touch()
+
+    train(
+        "message",
+        Quadratic().in_numpy("message", state_dir=tmp_path),
+        Quadratic().initial(),
+        2,
+        after({1: litter}),
+    )
+    assert [each.name for each in tmp_path.glob("*/*/*")] == ["state.safetensors"] * 4

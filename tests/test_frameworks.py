@@ -15,8 +15,8 @@ from flwr_scaffold import ScaffoldClient, ScaffoldError, read_site_state
 from flwr_scaffold.clientapp import correct_drift
 
 from .federation import Federation, header, site_of, train
+from .loops import OPTIMIZERS, Plane, check
 from .problems import Regression
-from .test_loops import OPTIMIZERS, Plane, check
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -16,22 +16,23 @@ from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 
 from .fedavg import fedavg_app
 from .federation import Federation, train
-from .step_cases import CASES, check
+from .step_cases import CASES, check, check_with_no_control_yet
 
 
 def by_hand(wrap):
     def descend(a, b, draws):
+        arrays = [a] if b is None else [a, b]
         for draw in draws:
-            of_a, of_b = correct_gradients([None if g is None else wrap(g) for g in draw])
-            assert type(of_a) is type(of_b) is type(wrap(draw[0]))
-            a, b = a - np.asarray(of_a), b - np.asarray(of_b)
-        return a, b
+            gradients = correct_gradients([None if g is None else wrap(g) for g in draw])
+            assert {type(each) for each in gradients} == {type(wrap(draw[0]))}
+            arrays = [x - np.asarray(g) for x, g in zip(arrays, gradients, strict=True)]
+        return arrays
 
     return descend
 
 
 def with_a_torch_optimiser(a, b, draws):
-    parameters = [torch.nn.Parameter(torch.tensor(each)) for each in (a, b)]
+    parameters = [torch.nn.Parameter(torch.tensor(each)) for each in (a, b) if each is not None]
     optimizer = torch.optim.SGD(parameters, 1.0)
     for draw in draws:
         for parameter, gradient in zip(parameters, draw, strict=True):
@@ -53,6 +54,11 @@ LIBRARIES = {
 def test_the_rule_of_a_step(case, library):
     """`keras_cases.py` holds Keras to the same table."""
     check(CASES[case], LIBRARIES[library])
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_the_rule_where_the_site_has_no_control_yet(library):
+    check_with_no_control_yet(LIBRARIES[library])
 
 
 Layer = namedtuple("Layer", "kernel bias")

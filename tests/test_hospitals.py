@@ -10,20 +10,15 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples.hospitals.demo import pooled_fit
-from examples.hospitals.hospitals import client_app, plain, records, server_app
+from examples.hospitals.hospitals import client_app, records, server_app
 
 from .fedavg import fedavg
-from .federation import Federation, train
+from .federation import Federation
+from .hospitals import in_process
 from .problems import Problem, flat
 
 HEART = Path(__file__).parents[2] / "shared" / "data" / "heart"
 needs_data = pytest.mark.skipif(not HEART.exists(), reason="needs the UCI files in ../shared")
-START = {"weight": np.zeros((1, 10)), "bias": np.zeros(1)}
-
-
-def in_process(folder, rounds, **options):
-    federation = Federation(plain.app, 4, {"data": str(folder)})
-    return flat(train("numpy-client", federation, START, rounds, **options).final)
 
 
 def distance(model):

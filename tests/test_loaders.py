@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from flwr_scaffold import ScaffoldClient, ScaffoldError
+from flwr_scaffold._torch import batches
 
 from .federation import Federation, train
 from .problems import arrays_of
@@ -96,3 +97,20 @@ def test_an_endless_loader_needs_its_size_stated(make_loader):
 def test_short_rounds_move_through_an_unshuffled_loader(make_loader):
     _, seen = run(make_loader, rounds=3, steps=2)
     assert seen[3:] == [[0, 1], [2, 3], [4, 5]] * 2
+
+
+class Marked(TensorDataset):
+    mark = 0
+
+    def __getitem__(self, index):
+        return torch.tensor(self.mark)
+
+
+def set_mark(_):
+    torch.utils.data.get_worker_info().dataset.mark = 7
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_exact_pass_starts_its_workers_as_the_loader_does():
+    loader = DataLoader(Marked(torch.zeros(2)), 2, num_workers=1, worker_init_fn=set_mark)
+    assert [batch.tolist() for batch, _ in batches.sized(loader)] == [[7, 7]]

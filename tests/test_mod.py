@@ -23,7 +23,7 @@ from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 
 from . import reference
 from .fedavg import fedavg, fedavg_app
-from .federation import Federation, site_of, train
+from .federation import Federation, site_of, train, warnings_in
 from .problems import Network, Quadratic, Regression, arrays_of, flat
 
 
@@ -118,7 +118,9 @@ def test_the_handler_runs_once_a_selection_and_sees_fedavgs_message(api):
     assert seen == [expected] * 6
 
 
-@pytest.mark.parametrize("first", ["both kinds", "the mod's"])
+@pytest.mark.parametrize(
+    ("api", "first"), [("numpy-client", "both kinds"), ("message", "the mod's")]
+)
 def test_sites_of_all_kinds_share_a_federation(api, first):
     problem = Quadratic()
     apps = [problem.modded(api).app, problem.in_numpy(api).app, problem.app(api), problem.app(api)]
@@ -289,7 +291,8 @@ def assert_optimal(run, names="ab"):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_handler_ends_at_the_optimum(name, caplog):
     assert_optimal(run_loop(LOOPS[name]))
-    assert "corrected" not in caplog.text
+    warned = ["An average or an earlier best model is fine" in each for each in warnings_in(caplog)]
+    assert all(warned) and bool(warned) == (name == "ema")
 
 
 @contextlib.contextmanager

@@ -8,13 +8,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_equal
 from torch import nn
+from torch.ao import quantization
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_scaffold import ScaffoldError, read_site_state
 
 from .fedavg import fedavg
 from .federation import Federation, after, site_of, train
-from .problems import Point, Regression, Slope, arrays_of
+from .problems import Network, Point, Regression, Slope, arrays_of
+from .sites import descend, federate, loss, sgd
 
 
 @dataclass(kw_only=True)
@@ -315,3 +317,36 @@ def test_a_wrappers_prefix_is_no_other_model():
     for sites, server in (wrapped, plain), (plain, wrapped):
         final = train("message", sites.federation("message"), server.initial(), 2).final
         assert_equal(list(final.values()), list(expected.values()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_to_sixteen_bits_is_no_update(dtype):
+    def loop(p, _, site, __):
+        narrow = {name: each.detach().to(dtype).requires_grad_() for name, each in p.items()}
+        descend(sgd([narrow["x"]]), lambda: loss(narrow["x"][:1], site))
+        return {name: each.float() for name, each in narrow.items()}
+
+    values = np.random.default_rng(0).normal(size=(2, 50)).astype(np.float32)
+    end = federate(loop, {"x": values[0], "untouched": values[1]}, 2).final
+    assert_equal([end["x"][1:], end["untouched"]], [values[0, 1:], values[1]])
+
+
+class Quantised(Network):
+    def model(self):
+        torch.default_generator.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["modded", "federation"])
+def test_quantisation_aware_training_sizes_its_buffers(api, form, tmp_path):
+    problem = Quantised(steps=2, sites=2)
+    for rounds in 2, 3:
+        federation = getattr(problem, form)(api)
+        run = train(api, federation, problem.initial(), rounds, state_dir=tmp_path, average=True)
+        assert run.metrics[rounds]["scaffold/accepted"] == 2
+    trained, _ = problem.fit(0, 1, list(problem.initial().values()))
+    assert [each.shape for each in run.final.values()] == [each.shape for each in trained.values()]
+    assert run.final["0.weight_fake_quant.scale"].shape == (4,)

@@ -62,7 +62,7 @@ class Noising(Optimizer):
                 x -= 0.02 * self.protect(x.grad)
 
     def protect(self, gradient):
-        return gradient + torch.randn_like(gradient)
+        return noised(gradient, None)
 
 
 class Clamping(Noising):
@@ -73,20 +73,43 @@ class Clamping(Noising):
                 x -= 0.02 * x.grad.clamp_(-0.1, 0.1)
 
 
+class ThroughData(Noising):
+    def protect(self, gradient):
+        return gradient.data.clamp_(-0.1, 0.1)
+
+
+class OwnGenerator(Noising):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.random = torch.Generator()
+
+    def protect(self, gradient):
+        return gradient + torch.randn(gradient.shape, generator=self.random)
+
+
 def assert_is_announced(caplog):
     """Each site says so once, and then the server does."""
     *at_sites, at_server = warnings = warnings_in(caplog)
-    assert all("The control is not protected" in each for each in warnings)
+    assert all("the control is not protected" in each for each in warnings)
     assert len(set(at_sites)) == 4 and at_server.startswith("At sites '0', '1', '2', '3'")
     return len(at_sites)
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("optimizer", [Noising, Clamping])
+@pytest.mark.parametrize("optimizer", [Noising, Clamping, ThroughData, OwnGenerator])
 def test_a_step_that_protects_too_late_is_announced(form, optimizer, caplog):
     federate(plain, START, 3, form, optimizer)
-    at_enrolment = optimizer is Noising and "mod" not in form  # a held step has nothing to clamp
-    assert assert_is_announced(caplog) == 4 + 4 * at_enrolment
+    assert assert_is_announced(caplog) == 4
+
+
+class Plain(Noising):
+    def protect(self, gradient):
+        return gradient
+
+
+def test_a_step_of_ones_own_that_shows_nothing_is_only_mentioned(caplog):
+    federate(plain, START, 2, optimizer=Plain)
+    assert caplog.text.count("Plain has a step of its own") == 1 and not warnings_in(caplog)
 
 
 def noised(x, start):
@@ -94,11 +117,15 @@ def noised(x, start):
 
 
 def clipped(x, start):
-    return start + (x - start) * 0.1 / (x - start).norm()
+    return start + (x - start) * 0.125 / (x - start).norm()
+
+
+def halfway(x, start):
+    return (x + start) / 2
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("protect", [noised, clipped])
+@pytest.mark.parametrize("protect", [noised, clipped, halfway])
 def test_a_change_to_the_returned_arrays_is_announced(form, protect, caplog):
     def loop(p, optimizer, site, number):
         torch.manual_seed(site)
@@ -122,11 +149,11 @@ def test_flowers_dp_mod_is_announced_under_any_name(caplog):
 @pytest.mark.parametrize(
     "harmless",
     [
-        lambda x, start: (x + start) / 2,
+        lambda x, _: x.clamp(-0.5, 0.5),
         lambda x, _: x.bfloat16().double(),
         lambda x, _: x * (x > 0),
     ],
-    ids=["mixed with x", "rounded", "pruned"],
+    ids=["clamped", "rounded", "pruned"],
 )
 def test_other_changes_to_them_are_not(harmless, caplog):
     def loop(p, optimizer, site, number):
@@ -135,3 +162,13 @@ def test_other_changes_to_them_are_not(harmless, caplog):
         return {"x": harmless(p["x"].detach(), start)}
 
     assert federate(loop, START, 3).total("accepted") == 12 and not warnings_in(caplog)
+
+
+def test_noise_after_every_step_is_announced_too(caplog):
+    def loop(p, optimizer, site, _):
+        for _ in range(3):
+            descend(optimizer, lambda: loss(p["x"], site), 1)
+            p["x"].data = noised(p["x"].data, None)
+
+    federate(loop, START, 2)
+    assert assert_is_announced(caplog) == 4

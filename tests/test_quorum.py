@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flwr_scaffold import ScaffoldError, ScaffoldStrategy, read_site_state
+from flwr_scaffold._server.stored.scratch import Scratch
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
@@ -227,6 +228,18 @@ def test_what_late_replies_need_is_not_kept_in_memory():
     assert found and {type(each.base).__name__ for each in found} == {"mmap"}
 
 
+def test_frozen_arrays_are_not_written_for_a_busy_site(monkeypatch):
+    def fit(site, number, arrays):
+        x, frozen = arrays
+        return {"x": x - correct_gradients([x - site, None])[0] / 2, "frozen": frozen}, 1
+
+    written, put = set(), Scratch.put
+    monkeypatch.setattr(Scratch, "put", lambda *given: written.update(given[2]) or put(*given))
+    start, options = {"x": np.zeros(2), "frozen": np.ones(9)}, {"quorum": 0.75, "timeout": 99}
+    assert train("message", timed({0: 3}, fit=fit), start, 6, **options).total("late")
+    assert "x/x" in written and not any("frozen" in key for key in written)
+
+
 FAULTS = st.tuples(st.sampled_from(["lose_reply", "restart", "wipe"]), st.integers(0, 3))
 
 
@@ -253,20 +266,25 @@ def test_l5_holds_whatever_the_speeds_and_faults(seconds, examples, faults, quor
         elif fault:
             getattr(federation, fault)(site)
 
-    counted = {}  # each site's control, as the site itself held it when it made each reply
+    held, counted = {}, {}  # a site's control when it made a reply: by ticket, and by site
 
     def respond(site, message, context):
         reply = federation.handle(message, context)
         if header(message).get("task") == "train":
-            counted[header(reply)["version"]] = read_site_state(context).control["x"]
+            held[header(reply)["ticket"]] = site, read_site_state(context).control["x"]
         return reply
 
-    federation.respond = respond
+    def pull(ids, pull=federation.pull_messages):
+        """A site counts with the last of its replies that has reached the server."""
+        replies = pull(ids)
+        tickets = (header(reply).get("ticket") for reply in replies)
+        counted.update(held[ticket] for ticket in tickets if ticket in held)
+        return replies
+
+    federation.respond, federation.pull_messages = respond, pull
     done = run(federation, 12, strike, problem, quorum=quorum, **options)
-    entries = done.strategy._run.state.controls.entries
-    heard = [int(site) for site, entry in entries.items() if entry.counted]
-    controls = [counted[entries[str(site)].version] for site in heard]
-    mean = np.average(controls, 0, np.take(examples, heard))
+    heard = [site for site in counted if not done.strategy.members[str(site)].dormant]
+    mean = np.average([counted[site] for site in heard], 0, np.take(examples, heard))
     assert done.strategy.control["x"] == pytest.approx(mean, abs=1e-12)
     assert not done.total("rejected")
 

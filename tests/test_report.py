@@ -21,8 +21,7 @@ from flwr_scaffold.clientapp import ScaffoldMod
 
 from .fedavg import fedavg_app
 from .federation import Federation, train
-from .problems import Network, Quadratic, arrays_of
-from .test_tracking import evaluating
+from .problems import Network, Quadratic, arrays_of, evaluating
 
 SITES = ["north", "$\\frac$", "\x1b[2J"]
 

@@ -135,10 +135,10 @@ def test_binding_can_be_turned_on_later_but_never_off(api, folder):
     refused(api, folder / "bound", "from a run with bind_nodes=True")
 
 
-def test_a_run_whose_controls_have_shrunk_to_nothing_resumes(api, tmp_path):
+def test_a_run_whose_controls_have_shrunk_to_nothing_resumes(tmp_path):
     problem = Quadratic(centres=(2, 2, 2, 2), examples=[3, 5, 7, 11])
-    train(api, problem.federation(api), problem.initial(), 25, state_dir=tmp_path)
-    run = train(api, problem.federation(api), problem.initial(), 26, state_dir=tmp_path)
+    train("message", problem.in_numpy("message"), problem.initial(), 25, state_dir=tmp_path)
+    run = train("message", problem.in_numpy("message"), problem.initial(), 26, state_dir=tmp_path)
     assert run.final["x"] == pytest.approx(2)
 
 

@@ -19,8 +19,9 @@ from flwr_scaffold._core import summand
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
-from .federation import Federation, Training, after, header, site_of, train
+from .federation import Federation, Training, after, header, site_of, train, warnings_in
 from .problems import Network, Quadratic
+from .sites import descend, federate, loss
 
 SECURE = {"secure_aggregation": True}
 START = {"x": np.zeros(1)}
@@ -327,3 +328,19 @@ def test_a_site_that_a_fresh_sum_leaves_out_is_named_and_then_costs_one_more_try
     federation.respond = respond
     run_securely(federation, 4, after({1: lambda _: federation.restart(1)}))
     assert caplog.text.count("Site '3' missed a fresh sum") == 1 and tries.count(4) == 2
+
+
+def test_a_gradient_that_is_mostly_zero_drops_no_site_from_a_secure_sum(caplog):
+    def loop(p, optimizer, site, number):
+        used = site == 0 and number % 3 == 0
+        descend(optimizer, lambda: loss(p["x"], site) + used * loss(p["y"], site))
+
+    run = federate(loop, {"x": [0.0], "y": [0.5]}, 7, mod=SECURE, **SECURE)
+    assert run.total("accepted") == 28 and not warnings_in(caplog)
+
+
+def test_a_model_too_large_for_a_secure_sum_is_refused_at_the_start():
+    federation = Quadratic().in_numpy("message", **SECURE)
+    with pytest.raises(ScaffoldError, match=r"45.0 M values.*room for 43.8 M"):
+        train("message", federation, {"x": np.zeros(45_000_000, np.float16)}, 1, **SECURE)
+    assert not federation.sent

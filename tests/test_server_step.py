@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from .fedavg import fedavg
 from .federation import train
 from .problems import Network, Problem, Quadratic, Regression, Slope, flat
+from .sites import descend, federate, loss
 
 UPDATE = -10 * 0.02 * np.array([2.0, -4.0])  # Δ in every round of `Slope`
 
@@ -94,9 +95,9 @@ def test_the_average_is_shown_and_the_sites_train_from_x(api):
     assert_allclose(sent[4]["x"], 3 * UPDATE)
 
 
-def test_problem_q_ends_at_its_optimum_with_momentum(api):
+def test_problem_q_ends_at_its_optimum_with_momentum():
     problem = Quadratic()
-    run = train(api, problem.in_numpy(api), problem.initial(), 70, server_momentum=0.7)
+    run = train("message", problem.in_numpy("message"), problem.initial(), 70, server_momentum=0.7)
     assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9)
 
 
@@ -202,3 +203,12 @@ def test_with_no_options_a_cnn_on_alike_data_does_not_collapse():
 
     guarded, unguarded = late_accuracy(), late_accuracy(guard=False)
     assert guarded > 0.5 and guarded > unguarded + 0.1
+
+
+def test_counters_and_flags_are_not_frozen_by_the_average():
+    def loop(p, optimizer, site, number):
+        descend(optimizer, lambda: loss(p["x"], site), 1)
+        p["stage"][0], p["ready"][0] = int(number >= 20), number >= 20
+
+    run = federate(loop, {"x": [0.0], "stage": [0], "ready": [False]}, 22, average=True)
+    assert [run.models[19]["stage"], run.final["stage"], run.final["ready"]] == [0, 1, True]

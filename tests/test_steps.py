@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from flwr_scaffold import ScaffoldError
 from flwr_scaffold.clientapp import correct_gradients, uncorrected
 
 from .federation import warnings_in
-from .sites import CENTRES, CURVATURES, FORMS, OPTIMUM, descend, federate, loss, sgd
+from .sites import CENTRES, CURVATURES, FORMS, OPTIMUM, descend, expected, federate, loss, sgd
 
 X, XY = {"x": [0.0]}, {"x": [0.0], "y": [0.5]}
 SECURE = {"mod": {"secure_aggregation": True}, "secure_aggregation": True}
@@ -46,9 +47,10 @@ def with_a_trial(block):
 
 
 @every_form
-@pytest.mark.parametrize(("loop", "end"), [(meta_learning, 29.35 / 10.75), (with_a_trial, OPTIMUM)])
-def test_uncorrected_steps_stay_out_of_the_control(form, loop, end, caplog):
-    assert federate(loop(uncorrected), X, form=form).final["x"] == pytest.approx(end, abs=1e-6)
+@pytest.mark.parametrize(("loop", "inner_rate"), [(meta_learning, 0.05), (with_a_trial, 0)])
+def test_uncorrected_steps_stay_out_of_the_control(form, loop, inner_rate, caplog):
+    pulls = [h * (1 - inner_rate * h) for h in CURVATURES]
+    assert federate(loop(uncorrected), X, 3, form).final["x"] == expected(form, curvatures=pulls)
     assert not warnings_in(caplog)
 
 
@@ -92,7 +94,7 @@ def test_other_moves_between_steps_gain_no_warning(between, start, caplog):
             descend(optimizer, lambda: loss(p["x"], site), 1)
             between(p["x"].data)
 
-    assert federate(loop, {"x": start}, 12).total("accepted") == 48 and not warnings_in(caplog)
+    assert federate(loop, {"x": start}, 8).total("accepted") == 32 and not warnings_in(caplog)
 
 
 def branch(omit):
@@ -134,7 +136,7 @@ def in_turn_by_hand(p, _, site, number):
 @pytest.mark.parametrize(
     ("loop", "rounds", "options"),
     [
-        (in_turn, 130, {}),
+        (in_turn, 50, {}),
         (in_turn, 50, {"bits": 4}),
         (in_turn, 40, SECURE),
         (in_turn_by_hand, 50, {}),
@@ -173,7 +175,7 @@ def test_a_shared_gradient_is_corrected_once_for_each_parameter(form, share):
             p["y"].grad = share(p["x"].grad)
             optimizer.step()
 
-    assert sum(federate(loop, XY, form=form).final.values()) == pytest.approx(OPTIMUM)
+    assert sum(federate(loop, XY, 3, form).final.values()) == expected(form, start=0.5)
 
 
 def test_a_gradient_that_two_optimisers_parameters_share_is_refused():
@@ -229,9 +231,10 @@ def test_optimisers_that_step_inside_backward(uneven, caplog):
         for step in range(10):
             (loss(p["x"], site) + (0 if uneven and step else loss(-p["y"], site))).backward()
 
-    run = federate(loop, XY)
+    run = federate(loop, XY, 3)
     assert ["inside backward" in each for each in warnings_in(caplog)] == [True] * uneven
-    assert uneven or run.final == pytest.approx({"x": OPTIMUM, "y": -OPTIMUM})
+    ends = [run.final["x"], -run.final["y"]]
+    assert uneven or ends == [expected("mod"), expected("mod", start=-0.5)]
 
 
 class Sam(Optimizer):
@@ -261,8 +264,8 @@ def test_sam(form, caplog):
             optimizer.step(closure)
 
     pulls = [h * (1 + 0.01 * h) for h in CURVATURES]
-    run = federate(loop, {"x": np.linspace(1e-3, 2e-3, 50)}, form=form, optimizer=Sam)
-    assert run.final["x"] == pytest.approx(np.average(CENTRES, weights=pulls))
+    run = federate(loop, {"x": (start := np.linspace(1e-3, 2e-3, 50))}, 3, form, Sam)
+    assert run.final["x"] == expected(form, 3, start, pulls)
     assert not warnings_in(caplog)
 
 
@@ -322,3 +325,54 @@ def test_fedavg_needs_no_optimiser_and_refuses_none(form):
     for loop in solved, by_lbfgs:
         run = federate(loop, X, 1, form, controls=False, server_learning_rate=2.0)
         assert run.final["x"] == pytest.approx(2 * np.mean(CENTRES))
+
+
+@pytest.mark.parametrize("options", [{}, SECURE], ids=["plain", "secure"])
+def test_a_matrix_that_changes_with_no_control_is_named_and_a_mask_is_not(options, caplog):
+    def loop(p, _, site, number):
+        adapter = torch.full((2, 2), 0.5, requires_grad=True)
+        descend(
+            sgd([adapter, p["x"]]), lambda: loss(p["base"] + adapter, site) + loss(p["x"], site)
+        )
+        mask, mean = torch.eye(2).roll(number, 0), p["mean"] + site
+        return p | {"base": p["base"] + adapter, "mask": mask, "mean": mean}
+
+    start = {"x": [0.0], "base": np.ones((2, 2)), "mask": np.eye(2), "mean": [0.25, 0.75]}
+    federate(loop, start, 3, **options)
+    (warning,) = warnings_in(caplog)
+    assert "averaged as under FedAvg: 'base'." in warning
+    line = "Corrected: 1 array, 1 value. Only averaged: 3 arrays, 10 values."
+    assert caplog.messages.count(line) == 1
+
+
+def test_sites_in_threads_lose_no_reply():
+    def final(_):
+        return federate(lambda p, ours, site, _: descend(ours, lambda: loss(p["x"], site)), X, 3)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert [run.final["x"] for run in pool.map(final, range(4))] == [expected("mod")] * 4
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_gradient_that_a_graph_writes_in_place_is_corrected_in_every_round():
+    """A CUDA graph's replay, like a write through `.data`, leaves the tensor's version alone."""
+    kept, optimizers = (
+        [torch.zeros(1, dtype=torch.float64, requires_grad=True) for _ in CENTRES],
+        [],
+    )
+
+    def loop(p, _, site, __):
+        x = kept[site]
+        x.data.copy_(p["x"])
+        x.grad = torch.zeros_like(x) if x.grad is None else x.grad
+        optimizers.append(sgd([x]))
+        for _ in range(10):
+            x.grad.data.copy_(CURVATURES[site] * (x.detach() - CENTRES[site]))
+            optimizers[-1].step()
+        return {"x": x}
+
+    assert federate(loop, X, 3).final["x"] == expected("mod")

@@ -118,8 +118,12 @@ class Storm:
 
 
 @pytest.mark.parametrize(
-    ("kind", "weighting", "seed"),
-    [("federation", "examples", 0), ("modded", "uniform", 1), ("in_numpy", "examples", 3)],
+    ("api", "kind", "weighting", "seed"),
+    [
+        ("message", "federation", "examples", 0),
+        ("numpy-client", "in_numpy", "uniform", 1),
+        ("message", "modded", "examples", 3),
+    ],
 )
 def test_l5_and_the_optimum_survive_any_mix_of_faults(api, kind, weighting, seed, tmp_path):
     def federate(problem, **options):

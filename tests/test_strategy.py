@@ -7,14 +7,16 @@ import pytest
 from flwr.app import Array, ArrayRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 
 from flwr_scaffold import ScaffoldClient
-from flwr_scaffold.clientapp import correct_drift
+from flwr_scaffold.clientapp import ScaffoldMod, correct_drift, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
+from .fedavg import fedavg_app
 from .federation import Federation, after, header, site_of, train
 from .problems import Quadratic, Regression, Slope, flat
+from .sites import CENTRES, CURVATURES, OPTIMUM
 
 
 def test_a_seed_fixes_the_cohorts_whatever_the_node_ids(api):
@@ -163,3 +165,32 @@ def test_training_metrics_are_averaged_where_all_sites_report_them_alike(caplog)
     metrics = train("message", Federation(app, 3), problem.initial(), 1, init="zeros").metrics[1]
     assert metrics["site"] == pytest.approx((0 * 1 + 1 * 2 + 2 * 3) / 6)
     assert not {"by class", "rare"} & set(metrics) and "'rare' is left out" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"bits": 8}, {"server_momentum": 0.5, "average": True}])
+def test_a_parameter_without_dimensions(api, options):
+    """NumPy 1 widens one to float64 at the touch of a Python float. CI runs this there too."""
+
+    def fit(site, number, arrays):
+        (x,) = arrays
+        for _ in range(10):
+            gradient = np.float32(CURVATURES[site] * (x - CENTRES[site]))
+            x = np.float32(x - 0.02 * correct_gradients([gradient])[0])
+        return {"x": np.asarray(x)}, 1
+
+    federation = Federation(fedavg_app(fit, api, [ScaffoldMod()]), 4)
+    run = train(api, federation, {"x": np.array(1, np.float32)}, 40, **options)
+    assert run.final["x"] == pytest.approx(OPTIMUM, abs=1e-3) and run.total("accepted") == 160
+
+
+def test_large_weights_do_not_overflow_half_precision():
+    def fit(site, number, arrays):
+        x, y = arrays
+        gradients = correct_gradients(
+            {"x": np.ones_like(x)} | ({} if site else {"y": -np.ones_like(y)})
+        )
+        return {"x": x - gradients["x"], "y": y + 3 if site else y - gradients["y"]}, 100_000
+
+    start = {"x": np.ones(2, np.float16), "y": np.full(2, 4, np.float16)}
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2)
+    assert_equal(train("message", federation, start, 1).final, {"x": [0, 0], "y": [6, 6]})

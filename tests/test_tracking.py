@@ -6,49 +6,18 @@ import math
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.client import NumPyClient
-from flwr.clientapp import ClientApp
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_scaffold.clientapp import ScaffoldMod
 from flwr_scaffold.serverapp import Scaffold
 
 from .fedavg import fedavg_app
-from .federation import APIS, STRATEGIES, Federation, site_of, train, warnings_in
-from .problems import Quadratic
+from .federation import APIS, STRATEGIES, Federation, train, warnings_in
+from .problems import Quadratic, evaluating
 
 Q = Quadratic()
 START = ArrayRecord({"x": Array(np.zeros(1))})
-
-
-def evaluating(api):
-    """Problem Q under the mod. Each site evaluates to its distance from its own centre."""
-
-    def distance(context, arrays):
-        return abs(arrays[0].item() - Q.centres[site_of(context)])
-
-    def client_fn(context):
-        class Site(NumPyClient):
-            def fit(self, parameters, config):
-                return [Q.fit_by_hand(site_of(context), 0, parameters)[0]["x"]], 1, {}
-
-            def evaluate(self, parameters, config):
-                return distance(context, parameters), 1, {}
-
-        return Site().to_client()
-
-    if api == "numpy-client":
-        return Federation(ClientApp(client_fn, [ScaffoldMod()]), 4)
-    app = fedavg_app(Q.fit_by_hand, mods=[ScaffoldMod()])
-
-    @app.evaluate()
-    def evaluate(message, context):
-        loss = distance(context, message.content["arrays"].to_numpy_ndarrays())
-        metrics = MetricRecord({"loss": loss, "pair": [1, 2], "num-examples": 1})
-        return Message(RecordDict({"metrics": metrics}), reply_to=message)
-
-    return Federation(app, 4)
 
 
 @pytest.fixture
