@@ -55,6 +55,9 @@ class Scaffold(MessageStrategy):
     quorum
         The share of a round's sites that it waits for. The others go on working, and their replies
         count in full in a later round. It needs this class's own ``start``.
+    outlier_limit
+        How many times the usual size a reply may have and still count in full. From twice that it
+        does not count at all. 5 keeps out a broken site, and few sound ones.
     bits
         8 or 4: quantise the updates and the controls. The global model stays exact.
     secure_aggregation

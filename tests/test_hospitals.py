@@ -105,3 +105,8 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, data, words):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(ValueError, match=words):
         records.read(tmp_path / "file")
+
+
+@needs_data
+def test_an_outlier_limit_keeps_every_sound_hospital():
+    assert distance(in_process(HEART, 30, outlier_limit=5)) < 1e-4

@@ -168,9 +168,11 @@ class CohortMean:
         moves: Mapping[str, Iterable[NDArray]],
         buffers: Arrays,
         ties: dict[str, str],
+        scale: float = 1.0,
     ) -> float:
         """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖².
 
+        The mean gets y − x times `scale`.
         An array that this site has tied to another moves with it, as other sites may not tie it.
         """
         self._weight += weight
@@ -183,7 +185,7 @@ class CohortMean:
             for totals, move in zip(sums, pieces, strict=True):
                 drift += squared_norm([move])
                 for total in totals:
-                    total += move if weight == 1 else weight * move
+                    total += move if weight * scale == 1 else weight * scale * move
         for name, buffer in buffers.items():
             total, share = self._buffers.get(name, (np.zeros(()), 0.0))
             self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight

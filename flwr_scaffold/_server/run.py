@@ -158,10 +158,10 @@ class Run(ABC, Generic[C]):
                 self.log.guard(round.instruction.guard, state.settings)
         return {f"scaffold/{name}": value for name, value in found.items()}
 
-    def commit(self, model: Sequence[NDArray], metrics: Mapping[str, Any]) -> bool:
+    def commit(self, model: Sequence[NDArray], before: Arrays, metrics: Mapping[str, Any]) -> bool:
         """End the round with the model and the metrics that the strategy has returned.
 
-        Return whether that model counts. A round without a reply changes nothing.
+        `before` is the last round's. Return whether the new one counts, which takes a reply.
         """
         if not (round := self.round):
             return False
@@ -172,9 +172,18 @@ class Run(ABC, Generic[C]):
             )
         report = round.report
         if report.accepted:
+            ours = self.state.model
             self._adopt(model)
+            if optimizer.has_undone(ours, self.state.model, before, self.state.layout):
+                self.state.model = optimizer.Model(self.state.model.result, self.state.model.result)
+                self.log.warn_once(
+                    "The subclass took back most of the server's step, so the momentum and the "
+                    "average start afresh from its model. Against broken sites, use outlier_limit."
+                )
         self.round = None
-        self.journal.record(round.number, "train", metrics, **report.outcomes())
+        self.journal.record(
+            round.number, "train", metrics, sites=report.of_sites(), **report.outcomes()
+        )
         self.log.round(round.number, self.last, report, metrics)
         if report.accepted:
             self._last_reply, self._causes = round.number, Counter()
@@ -256,6 +265,7 @@ class Run(ABC, Generic[C]):
             yield
         finally:
             self.log.faults(report)
+            self.log.outliers(report)
 
     def _insist(self, round: Round[C]) -> None:
         """Offer a run's first round to every site, until one replies.

@@ -31,6 +31,7 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     init: Init = "gradient"
     guard: StrictBool | Literal["auto"] = "auto"
     quorum: Annotated[float, Field(gt=0, le=1)] = 1.0
+    outlier_limit: Annotated[float, Field(gt=1, allow_inf_nan=False, strict=True)] | None = None
     bits: Bits = None
     secure_aggregation: StrictBool = False
     seed: NonNegativeInt | None = None
@@ -60,6 +61,10 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
             raise ValueError('server_optimizer="adam" has its own momentum: drop server_momentum')
         if self.bits and self.secure_aggregation:
             raise ValueError("masked values cannot be compressed: drop bits or secure_aggregation")
+        if self.outlier_limit and self.secure_aggregation:
+            raise ValueError(
+                "a secure sum hides each reply's size: drop outlier_limit or secure_aggregation"
+            )
         if self.quorum < 1 and self.secure_aggregation:
             raise ValueError(
                 "a masked reply has a meaning only in its own round's sum, so it cannot be "

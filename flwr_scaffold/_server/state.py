@@ -33,7 +33,7 @@ class State(Generic[C]):
 
     def shares(self) -> dict[str, float]:
         """Each member's w_i / Σ w. One whose weight is not known counts as average."""
-        known = self.controls.weights()
+        known = {site: entry.weight for site, entry in self.controls.entries.items()}
         average = fmean(known.values()) if known else 1.0
         total = average * len(self.members.sites)
         return {site: known.get(site, average) / total for site in self.members.sites}

@@ -84,7 +84,7 @@ class GridLink:
     def read_metrics(self, message: Message, reply: Reply) -> None:
         reply.metrics = packets.metrics_in(message.content)
         reply.records = packets.handlers_records(message.content)
-        reply.num_examples = reply.metrics.get(self.weight_key)
+        reply.num_examples = reply.metrics.pop(self.weight_key, None)
 
     def with_model(self, message: Message, model: ArrayRecord) -> Message:
         theirs = packets.handlers_records(message.content)

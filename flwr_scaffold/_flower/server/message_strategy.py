@@ -108,12 +108,17 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
 
     def _metrics_of_sites(self, report: Report) -> Mapping[str, Any]:
         """What `train_metrics_aggr_fn` makes of the replies. A secure sum has only a mean."""
+        key = self.weighted_by_key
         if report.site_records and self.train_metrics_aggr_fn is not self._flowers_mean:
-            contents = list(map(RecordDict, report.site_records))
+            records = report.site_records
         else:
             reported = self._comparable([metrics for _, metrics in report.site_metrics])
-            contents = [RecordDict({"metrics": MetricRecord(each)}) for each in reported]
-        return self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else {}
+            records = [{"metrics": MetricRecord({**each, key: 0})} for each in reported]
+        contents = [
+            RecordDict({name: _weighted(record, key, examples) for name, record in each.items()})
+            for each, (examples, _) in zip(records, report.site_metrics, strict=True)
+        ]
+        return self.train_metrics_aggr_fn(contents, key) if contents else {}
 
     def _comparable(self, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The metrics that all sites report alike. Flower's mean counts a missing one as 0."""
@@ -172,3 +177,9 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
 
     def _pack(self, arrays: list[Array]) -> ArrayRecord:
         return ArrayRecord(dict(zip(self._keys, arrays, strict=True)))
+
+
+def _weighted(record: Any, key: str, examples: float) -> Any:
+    """A reply's record, with the examples that the reply has counted for."""
+    has_weight = isinstance(record, MetricRecord) and key in record
+    return MetricRecord({**record, key: examples}) if has_weight else record

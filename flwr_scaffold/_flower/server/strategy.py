@@ -33,6 +33,7 @@ class Membership:
     weight: float | None  # 0 until the site has a control, and None under secure aggregation
     last_heard: int  # the round of the site's last accepted reply
     dormant: bool = False  # silent for so long that it is left out of c
+    trust: float = 1.0  # the share of its weight that its last reply counted with
 
 
 class StrategyBase(ABC, Generic[M]):
@@ -70,18 +71,14 @@ class StrategyBase(ABC, Generic[M]):
 
     @property
     def members(self) -> Mapping[str, Membership]:
-        """The enrolled sites by id, each with ``weight``, ``last_heard`` and ``dormant``."""
-        state = self._run.state
-        weights, unknown = (
-            state.controls.weights(),
-            None if self._settings.secure_aggregation else 0.0,
-        )
-        return MappingProxyType(
-            {
-                site: Membership(weights.get(site, unknown), member.last_heard, member.dormant)
-                for site, member in state.members.sites.items()
-            }
-        )
+        """The enrolled sites by id, with ``weight``, ``last_heard``, ``dormant``, ``trust``."""
+        state, members = self._run.state, {}
+        unknown = None if self._settings.secure_aggregation else 0.0
+        for site, member in state.members.sites.items():
+            entry = state.controls.entries.get(site)
+            weight, trust = (entry.weight, entry.trust) if entry else (unknown, 1.0)
+            members[site] = Membership(weight, member.last_heard, member.dormant, trust)
+        return MappingProxyType(members)
 
     def check_control(self) -> float:
         """Check that c is the weighted mean of the controls of all members that are not dormant.
@@ -191,14 +188,15 @@ class StrategyBase(ABC, Generic[M]):
     ) -> tuple[M | None, Any]:
         """Run a subclass's aggregation and then commit, so that the checkpoint has its changes."""
         run, replies = self._run, named.pop("results", replies)  # the other API's word
-        before = list(run.state.model.result.values())
+        before = run.state.model.result
         try:
             if self._overrides(self._AGGREGATE):
                 if self._reader and isinstance(run.round, PlainRound):
                     self._shown = Shown(run.round, self._reader, self._pack)
                 replies = list(self._shown.show(replies) if self._shown else replies)
             model, metrics = aggregate(server_round, replies, *given, **named)
-            counts = run.commit(before if model is None else self._unpack(model), metrics or {})
+            arrays = list(before.values()) if model is None else self._unpack(model)
+            counts = run.commit(arrays, before, metrics or {})
         finally:
             self._shown = None
             run.unlock_round()

@@ -16,6 +16,15 @@ from ..._server.rounds.plain import PlainRound
 from ..._server.rounds.update import Update
 from ..wire import packets
 
+_LEFT = (
+    "The site's last control goes on pulling the model until the site is dormant. Call retire() to "
+    "take it out for good, or let outlier_limit leave out broken sites, control and all."
+)
+_IN_PLACE_OF = {
+    ("FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "Bulyan"): "give it outlier_limit=5",
+    ("FedProx",): "its controls do the proximal term's job, or keep that term in the site's loss",
+}
+
 
 class Reader(Protocol):
     """How one of Flower's APIs holds a reply to training."""
@@ -47,10 +56,11 @@ def refuse_other_strategies(kind: type, ours: type, fedavg: type, methods: tuple
             continue
         ignored = order.index(other) > order.index(ours) and vars(other).keys() & set(methods)
         if ignored or (other.__module__.startswith("flwr.") and aggregate in vars(other)):
+            found = (text for names, text in _IN_PLACE_OF.items() if other.__name__ in names)
+            remedy = next(found, 'it takes server_momentum and server_optimizer="adam"')
             raise TypeError(
                 f"{kind.__name__} cannot inherit from both {ours.__name__} and {other.__name__}. "
-                f"Inherit from {ours.__name__} alone, which takes server_momentum and "
-                'server_optimizer="adam".'
+                f"Inherit from {ours.__name__} alone: {remedy}."
             )
 
 
@@ -89,6 +99,10 @@ class Shown:
                 )
             reader.read_metrics(each, update.reply)
             updates.append(update)
+        for update, _ in self._behind.values():
+            self._round.report.warn(
+                "The subclass left out the reply of {}", update.reply.site, _LEFT
+            )
         self._round.take_chosen(updates)
 
 

@@ -25,7 +25,7 @@ class Line(BaseModel):
     round: int
     kind: Kind
     metrics: dict[str, float]
-    sites: dict[str, dict[str, float]] = {}  # each site's own, in a federated evaluation
+    sites: dict[str, dict[str, float]] = {}  # each site's own
     accepted: list[str] = []
     late: list[str] = []
     repaired: list[str] = []

@@ -10,6 +10,10 @@ from ..state import State
 from . import history
 from .report import NOTICE, Fault, Report
 
+_MEND = "Check its learning rate, its loss and its data's units."
+_LEAVE_OUT = "To go on without it meanwhile, give the strategy outlier_limit=5, or retire() it."
+_RAISE = "If it is sound, raise outlier_limit."
+
 
 class Log:
     """What a run has said so far."""
@@ -17,6 +21,7 @@ class Log:
     def __init__(self) -> None:
         self._said: set[int] = set()  # hashes
         self._guarded: bool | None = None
+        self._left_out: set[str] = set()
 
     def warn_once(self, text: str) -> None:
         if self._is_new(text):
@@ -31,6 +36,21 @@ class Log:
         for remark, site in report.remarks.items():
             if self._is_new(remark):
                 logger.info("At site %r: %s", site, remark)
+
+    def outliers(self, report: Report) -> None:
+        """Say which site looks broken, when it is left out, and when it is back."""
+        for site, verdict in report.verdicts.items():
+            size = f"its reply is {verdict.ratio:,.1f} times the usual size"
+            if verdict.is_suspect and self._is_new(f"suspect {site}"):
+                logger.warning("Site %r looks broken: %s. %s %s", site, size, _MEND, _LEAVE_OUT)
+            elif not verdict.trust and site not in self._left_out:
+                self._left_out.add(site)
+                logger.warning("Site %r is left out: %s. %s %s", site, size, _MEND, _RAISE)
+            elif verdict.trust == 1 and site in self._left_out:
+                self._left_out.remove(site)
+                logger.info("Site %r is back, and counts in full.", site)
+            elif 0 < verdict.trust < 1 and self._is_new(f"in part {site}"):
+                logger.warning("Site %r counts only in part: %s. %s %s", site, size, _MEND, _RAISE)
 
     def coverage(self, state: State[Any], report: Report) -> None:
         """Say once how much of the model is corrected, and name each matrix that is not."""
@@ -52,10 +72,14 @@ class Log:
     ) -> None:
         """The round's sites, drift, bytes and seconds, and then the sites' own metrics."""
         found, accepted = report.readings, len(report.accepted)
-        notes = [f"{found[k]} {k}" for k in ("late", "busy", "repaired", "dormant") if found[k]]
+        notes = [
+            f"{found[k]} {k}"
+            for k in ("late", "busy", "repaired", "dormant", "outliers")
+            if found[k]
+        ]
         notes += [f"missed {naming(report.missed)}"] if report.missed else []
         parts = [f"{accepted} site{'s' * (accepted != 1)}" + f" ({', '.join(notes)})" * bool(notes)]
-        parts += [f"drift {found['client-drift']:.3g}"] if accepted else []
+        parts += [f"drift {found['client-drift']:.3g}"] if "client-drift" in found else []
         parts += [f"{_size(found['bytes-sent'])} down", f"{_size(found['bytes-received'])} up"]
         parts += [f"{found['seconds']:.1f} s"]
         own = {name: each for name, each in metrics.items() if not name.startswith("scaffold/")}

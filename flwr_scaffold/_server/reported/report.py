@@ -9,8 +9,10 @@ from ..._core.algorithm import Arrays, weighted_mean
 from ..._core.errors import NotFiniteError, naming, printable
 from ..._core.messages import TrainReply
 from ..rounds.link import Failure
+from ..rounds.weigh import Verdict
 
 OUTCOMES = "accepted", "late", "repaired", "missed"
+RATIO = "scaffold/ratio"
 
 NOTICE = "At {}"  # about the app's code, so that it is no news at a further site
 _LOST = "The round was trained uncorrected, and gave a new one. Give each site a state_dir."
@@ -45,6 +47,8 @@ class Report:
     overflowed: bool = False  # some reply held NaN
     site_metrics: list[tuple[Any, dict[str, Any]]] = field(default_factory=list)  # examples first
     site_records: list[dict[str, Any]] = field(default_factory=list)  # under the Message API
+    by_site: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's own metrics
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
     faults: dict[Fault, list[Who]] = field(default_factory=dict)
     remarks: dict[str, str] = field(default_factory=dict)  # each with a site that made it
     averaged: set[str] = field(default_factory=set)  # the arrays that changed with no control
@@ -57,15 +61,18 @@ class Report:
         default_factory=lambda: defaultdict(list)
     )
 
-    def accept(self, reply: TrainReply, weight: float, *, late: bool) -> None:
+    def accept(self, reply: TrainReply, weight: float, trust: float, *, late: bool) -> None:
         """Note what a reply that was folded says of itself."""
         if late:
             self.late.append(reply.site)
         self.has_newcomer |= reply.source == "new"
-        self.measure("control-lag", weight, reply.lag)
-        self.measure("correction-kept", weight, reply.gate)
-        self.site_metrics.append((reply.num_examples, reply.metrics))
-        self.site_records.append(reply.records)
+        self.by_site[reply.site] = reply.metrics
+        if trust:
+            self.measure("control-lag", weight, reply.lag)
+            self.measure("correction-kept", weight, reply.gate)
+            examples = reply.num_examples if trust == 1 else reply.num_examples * trust
+            self.site_metrics.append((examples, reply.metrics))
+            self.site_records.append(reply.records)
         for notice in reply.notices:
             self.tell(NOTICE, reply.site, notice)
         self.remarks |= dict.fromkeys(map(printable, reply.remarks), reply.site)
@@ -96,8 +103,15 @@ class Report:
         """The sites, by what became of their instructions."""
         return {name: getattr(self, name) for name in OUTCOMES}
 
+    def of_sites(self) -> dict[str, dict[str, Any]]:
+        """Each site's own metrics with its ratio, for the history."""
+        ratios = {site: {RATIO: float(f"{v.ratio:.3g}")} for site, v in self.verdicts.items()}
+        found = {site: each | ratios.get(site, {}) for site, each in self.by_site.items()}
+        return {site: each for site, each in found.items() if each}
+
     def counts(self) -> dict[str, int]:
         counts = {name: len(sites) for name, sites in self.outcomes().items()}
+        counts["outliers"] = sum(each.trust < 1 for each in self.verdicts.values())
         return counts | {"rejected": self.rejected, "not-enrolled": self.not_enrolled}
 
     def failure(self, who: Who, failure: Failure) -> None:

@@ -16,6 +16,7 @@ from .checks import check_enrolment, weight_of
 from .common import rounding_seed
 from .link import Failure, Link
 from .optimizer import Model
+from .outliers import judge
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
@@ -119,7 +120,7 @@ class Enrolment:
         for node, reply in ordered:
             claimants[reply.site].add(node)
         known, bind = set(members.sites), state.settings.bind_nodes
-        admitted = []
+        admitted, with_control = [], set(state.controls.entries)
         for node, reply in ordered:
             refusal = members.refuse(reply.site, node, claimants[reply.site], bind)
             if refusal := refusal or _difference(state.layout, reply.layout):
@@ -128,6 +129,7 @@ class Enrolment:
             connection = Connection(node, self._enter_first_control(reply), reply.whole_model)
             members.admit(reply.site, connection, state.round + 1)
             admitted.append(reply.site)
+        self._weigh_first_controls(report, with_control)
         if back := [site for site in admitted if site in known]:
             logger.info("Back again: %s.", naming(back))
         if new := [site for site in admitted if site not in known]:
@@ -142,6 +144,14 @@ class Enrolment:
             weight = weight_of(reply, self._state.settings.weighting)
             ledger.enter_first(reply.site, weight, reply.version)
         return reply.kept and ledger.version_of(reply.site) == reply.version
+
+    def _weigh_first_controls(self, report: Report, known: set[str]) -> None:
+        """A broken site's first control must not reach the others either."""
+        if ledger := self._ledger:
+            new = {site: entry for site, entry in ledger.entries.items() if site not in known}
+            for site, verdict in judge(new, self._state, report).items() if new else []:
+                ledger.reweigh(site, trust=verdict.trust, balance=1.0)
+            ledger.resum_if_imprecise()
 
     def _layout_is_open(self) -> bool:
         return not self._state.round and not self._state.members.sites

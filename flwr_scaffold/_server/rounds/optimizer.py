@@ -93,6 +93,18 @@ def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
     return replace(model, x=x, result=result)
 
 
+def has_undone(ours: Model, theirs: Model, before: Arrays, layout: Layout) -> bool:
+    """Whether a subclass has kept under half of a step that the optimiser still remembers."""
+
+    def length(model: Model) -> float:
+        trained = layout.select(model.result, "trained")
+        return norm(widen(array) - old for array, old in zip(trained.values(), start, strict=True))
+
+    start = layout.select(before, "trained").values()
+    is_edited = any(theirs.result[name] is not array for name, array in ours.result.items())
+    return is_edited and bool(ours.moments or ours.averaged) and length(theirs) < length(ours) / 2
+
+
 def _velocity(update: Arrays, before: Arrays, beta: float, limit: float) -> tuple[Arrays, float]:
     """v = βv + Δ, scaled down until ‖βv‖ is within the limit, and the factor that this took."""
     velocity = {

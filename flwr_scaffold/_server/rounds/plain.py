@@ -4,10 +4,12 @@ Flower does not commit a site's state together with its reply. So the ledger has
 instruction names the one that its site must hold, and a reply counts whole or not at all.
 """
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 
-from ..._core.algorithm import Arrays, aged, too_old, widen
+from ..._core.algorithm import Arrays, aged, too_old, weighted_mean, widen
 from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainInstruction, TrainReply
@@ -19,15 +21,17 @@ from ..stored.scratch import Scratch
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
+from .outliers import judge
 from .quorum import Quorum, busy_sites
 from .tickets import Broadcast, Sent, Tickets
 from .update import Update
+from .weigh import Verdict, balance
 
 _NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
 
 
 class PlainRound(Round[Ledger]):
-    """Sample, instruct, check and fold each reply, step.
+    """Sample, instruct, check, weigh and fold each reply, step.
 
     Under a quorum it may end while sites are still working. A later round counts them in full.
     """
@@ -44,6 +48,7 @@ class PlainRound(Round[Ledger]):
         super().__init__(state, link, report, size)
         self._tickets, self._quorum, self._tie_votes = tickets, quorum, TieVotes()
         self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
+        self._gates: list[tuple[float, float]] = []  # each reply's weight, and its guard's mean t
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
     def instruct(self) -> Requests:
@@ -59,7 +64,7 @@ class PlainRound(Round[Ledger]):
         return self._ask(self._sample(idle, places))
 
     def gather(self, answers: Answers[TrainReply]) -> None:
-        """Check and fold each reply. A site without a good one counts as not selected."""
+        """Check, weigh and fold each reply. A site without a good one counts as not selected."""
         if not self._quorum:  # otherwise timing decides the result anyway
             answers = in_order(answers, self._asked)
         self._take(self._checked(answers))
@@ -88,8 +93,9 @@ class PlainRound(Round[Ledger]):
             self._quorum.count(changes_shares=reply.site not in self._state.controls.entries)
         return update
 
-    def park(self, update: Update) -> None:
+    def park(self, update: Update) -> Update:
         update.park(self._disk)
+        return update
 
     def take_chosen(self, updates: list[Update]) -> None:
         """Fold the updates that a subclass has chosen. It may have changed their weights."""
@@ -103,10 +109,19 @@ class PlainRound(Round[Ledger]):
         self._take(usable)
 
     def _take(self, updates: Iterable[Update]) -> None:
-        """Fold the updates, and give up on every other site that is no longer working."""
-        for update in updates:
-            self._fold(update)
-            del update  # or it would stay in memory while the next one arrives
+        """Weigh and fold the updates. Give up on every other site that is no longer working."""
+        state, ledger = self._state, self._state.controls
+        if state.settings.outlier_limit:  # all sizes must be known before the first fold
+            held = {update.reply.site: update for update in map(self.park, updates)}
+            entries = {site: self._entry(update, update.drift()) for site, update in held.items()}
+            for site, verdict in judge(entries, state, self.report).items():
+                self._fold(held[site], verdict)
+        else:
+            for update in updates:
+                self._fold(update, Verdict())
+                del update  # or it would stay in memory while the next one arrives
+            judge({site: ledger.entries[site] for site in self.accepted}, state, self.report)
+        self._balance()
         errands, heard = self.link.errands(), set(self.accepted)
         self._busy = set(busy_sites(self._state.members, errands))
         working = {errand.node for errand in errands}
@@ -114,34 +129,49 @@ class PlainRound(Round[Ledger]):
             if sent.node not in working and sent.site not in heard:
                 self._give_up(sent)
         self._asked = {}
-        self._state.controls.resum_if_imprecise()
+        ledger.resum_if_imprecise()
 
-    def _fold(self, update: Update) -> None:
+    def _fold(self, update: Update, verdict: Verdict) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
-        entry, is_late = self._entry(update), update.sent.broadcast.round < self.number
-        # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites.
-        ledger.put(reply.version, update.read("control"))
-        ledger.enter(reply.site, entry, update.read("control"))
+        weight = weight_of(reply, state.settings.weighting) * verdict.trust
+        is_late = update.sent.broadcast.round < self.number
+        drift = self._add_move(update, weight, verdict.scale) if weight else update.drift()
+        # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites. Even with no trust the control
+        # is stored, so that a site which has been mended is corrected, and earns its way back.
+        entry, control = self._entry(update, drift), update.read("control")
+        ledger.put(reply.version, control)
+        ledger.enter(reply.site, replace(entry, trust=verdict.trust), control)
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
-        # y − x joins the mean over the cohort, for the x that the site was sent.
-        moves, buffers = (
-            update.moves(),
-            self._rebased(update) if is_late else update.read("buffers"),
-        )
-        drift = self._cohort_mean.add(entry.weight, moves, buffers, reply.ties)
-        self._drifts.append((entry.weight, drift))
-        state.layout.learn(moves.keys())
-        self._tie_votes.add([*moves, *buffers], reply.ties)
+        state.layout.learn(update.moves().keys())
 
         self.accepted.append(reply.site)
-        self.report.accept(reply, entry.weight, late=is_late)
-        self.report.uncontrolled(buffers, reply.notices)
+        self.report.accept(reply, weight, verdict.trust, late=is_late)
         connection = state.members.connections[reply.site]
         connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.
         in_step = reply.kept and not reply.repaired and connection.node == update.sent.node
         state.members.heard(reply.site, self.number, in_step=in_step)
+
+    def _add_move(self, update: Update, weight: float, scale: float) -> float:
+        """y − x joins the mean over the cohort, for the x that the site was sent."""
+        reply, moves, buffers = update.reply, update.moves(), self._rebased(update)
+        drift = self._cohort_mean.add(weight, moves, buffers, reply.ties, scale)
+        self._drifts.append((weight, scale**2 * drift))
+        self._tie_votes.add([*moves, *buffers], reply.ties)
+        if reply.gate is not None:
+            self._gates.append((weight, reply.gate))
+        self.report.uncontrolled(buffers, reply.notices)
+        return drift
+
+    def _balance(self) -> None:
+        """On a network, let no site dominate c because it takes fewer steps."""
+        if self._gates and self._state.settings.guard == "auto":
+            ledger = self._state.controls
+            trained = {site: entry for site, entry in ledger.counted().items() if entry.steps}
+            factors = balance(trained, weighted_mean(self._gates))
+            for site in self.accepted:
+                ledger.reweigh(site, trust=trained[site].trust, balance=factors[site])
 
     def step(self) -> None:
         """Move x by the cohort's mean."""
@@ -196,7 +226,7 @@ class PlainRound(Round[Ledger]):
             raise RejectedError("Its node must enrol again.")
         return sent
 
-    def _entry(self, update: Update) -> Entry:
+    def _entry(self, update: Update, drift: float) -> Entry:
         """The site's new line in the ledger."""
         reply, ledger = update.reply, self._state.controls
         rests = update.read("control").keys() - update.read("delta").keys()
@@ -205,12 +235,18 @@ class PlainRound(Round[Ledger]):
             weight=weight_of(reply, self._state.settings.weighting),
             version=reply.version,
             squared_norm=update.squared_control,
+            steps=reply.steps,
+            examples=float(reply.num_examples),
+            move=math.sqrt(drift),
+            buffers=update.buffer_change(),
             ages=aged(ledger.ages_of(reply.site), sorted(rests), others),
         )
 
     def _rebased(self, update: Update) -> Arrays:
-        """A late reply's buffers. One that others train moves by y − x, like a parameter."""
+        """The buffers. In a late reply, one that others train moves by y − x, like a parameter."""
         buffers, x = update.read("buffers"), self._state.model.x
+        if update.sent.broadcast.round == self.number:
+            return buffers
         start, _ = update.sent.broadcast.arrays()
         trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
         return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}

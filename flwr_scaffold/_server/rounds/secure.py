@@ -179,7 +179,7 @@ class SecureRound(Round[Totals]):
             why = "Not every site reports the same, finite ones."
             report.tell("The metrics are left out", None, why)
         shared = names.pop() if len(names) == 1 else "[]"
-        report.site_metrics.append(_mean_metrics(total, shared, self._link.weight_key))
+        report.site_metrics.append(_mean_metrics(total, shared))
         return total, dict.fromkeys(summed, instruction.ticket)
 
     def _instruction(self, *, afresh: bool) -> SecureInstruction:
@@ -219,10 +219,10 @@ class SecureRound(Round[Totals]):
             state.members.heard(site, self.number, in_step=True)
 
 
-def _mean_metrics(total: Summand, names: str, weight_key: str) -> tuple[float, dict[str, Any]]:
+def _mean_metrics(total: Summand, names: str) -> tuple[float, dict[str, Any]]:
     """The examples in a sum, and the mean of its sites' metrics. `names` lists those, as JSON."""
     examples, values = total.figures["examples"], np.array(total.metrics)
-    metrics: dict[str, Any] = {weight_key: examples}
+    metrics: dict[str, Any] = {}
     for name, shape in json.loads(names):
         sums, values = np.split(values, [math.prod(shape)])
         metrics[name] = (sums / examples).reshape(shape).tolist()

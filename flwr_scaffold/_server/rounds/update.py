@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..._core.algorithm import Arrays, NDArray, blocks, cast_like, in_blocks, sgd_move
+from ..._core.algorithm import (
+    Arrays,
+    NDArray,
+    blocks,
+    cast_like,
+    in_blocks,
+    norm,
+    sgd_move,
+    squared_norm,
+)
 from ..._core.messages import TrainReply
 from ..stored.scratch import Parked, Scratch
 from .tickets import Sent
@@ -46,6 +55,18 @@ class Update:
             for name in x
             if name in explicit or name in reply.step_sums
         }
+
+    def drift(self) -> float:
+        """‖y − x‖², at the price of a pass of its own."""
+        return squared_norm(piece for pieces in self.moves().values() for piece in pieces)
+
+    def buffer_change(self) -> float:
+        """The norm of the change in the buffers, but for counters and those that training sized."""
+        if not (buffers := self.read("buffers")):
+            return 0.0
+        x, _ = self.sent.broadcast.arrays()
+        alike = (k for k, y in buffers.items() if y.dtype.kind == "f" and y.shape == x[k].shape)
+        return norm(np.subtract(buffers[name], x[name], dtype=float) for name in alike)
 
     def model(self) -> Arrays:
         """y, as the site would have sent it to FedAvg."""

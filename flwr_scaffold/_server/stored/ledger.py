@@ -28,13 +28,25 @@ class Entry:
     version: str  # digest of the control, and its name on disk
     squared_norm: float
     counted: bool = True  # in the total
+    trust: float = 1.0  # the factors on its weight there, which `rounds.weigh` explains
+    balance: float = 1.0
+    # Of its last reply: K, its examples, ‖y − x‖, and the norm of the change in its buffers.
+    steps: int = 0
+    examples: float = 0.0
+    move: float = 0.0
+    buffers: float = 0.0
     # For each array that the site has let rest: in how many of its rounds others have trained it.
     ages: dict[str, int] = field(default_factory=dict)
 
     @property
+    def share(self) -> float:
+        """Its weight in c."""
+        return self.weight * self.trust * self.balance
+
+    @property
     def term(self) -> float:
         """w_i‖c_i‖, the size of its part in the total."""
-        return self.weight * math.sqrt(self.squared_norm)
+        return self.share * math.sqrt(self.squared_norm)
 
 
 class ControlFolder:
@@ -87,24 +99,30 @@ class Ledger:
         self.entries = {site: Entry(**each) for site, each in metadata.get("entries", {}).items()}
         self._scale: float = metadata.get("scale", 0.0)  # the largest term whose rounding it holds
         self.last_trained: dict[str, int] = metadata.get("last_trained", {})  # by array, a round
+        self.largest: list[float] = metadata.get("largest", [0.0] * 3)  # see `rounds.weigh`
         self._folder = folder
         self._disk = ControlFolder(folder) if folder else Scratch()
         self._users = Counter(entry.version for entry in self.entries.values())
 
     @property
     def weight(self) -> float:
-        return math.fsum(entry.weight for entry in self._counted())
+        return math.fsum(entry.share for entry in self.counted().values())
 
     @property
     def squared_norms(self) -> float:
-        return math.fsum(entry.weight * entry.squared_norm for entry in self._counted())
+        return math.fsum(entry.share * entry.squared_norm for entry in self.counted().values())
 
     def metadata(self) -> dict[str, Any]:
         entries = {site: asdict(entry) for site, entry in self.entries.items()}
-        return {"entries": entries, "scale": self._scale, "last_trained": self.last_trained}
+        return {
+            "entries": entries,
+            "scale": self._scale,
+            "last_trained": self.last_trained,
+            "largest": self.largest,
+        }
 
-    def weights(self) -> dict[str, float]:
-        return {site: entry.weight for site, entry in self.entries.items()}
+    def counted(self) -> dict[str, Entry]:
+        return {site: entry for site, entry in self.entries.items() if entry.counted}
 
     def version_of(self, site: str) -> str:
         return self.entries[site].version if site in self.entries else ""
@@ -142,15 +160,12 @@ class Ledger:
     def enter(self, site: str, entry: Entry, control: Arrays) -> None:
         """Add or replace a site's entry. The control that it replaces must have been checked."""
         old = self.entries.get(site)
-        if old and old.counted:
-            before = self.view(old.version)
-            _add(self.total, entry.weight, control, less=before)
-            _add(self.total, -old.weight, {k: v for k, v in before.items() if k not in control})
-            if entry.weight != old.weight:
-                kept = {name: array for name, array in before.items() if name in control}
-                _add(self.total, entry.weight - old.weight, kept)
+        before = self.view(old.version) if old and old.counted else {}
+        if old and old.share == entry.share and before.keys() == control.keys():  # in one pass
+            _add(self.total, entry.share, control, less=before)
         else:
-            _add(self.total, entry.weight, control)
+            _add(self.total, -old.share if old else 0.0, before)
+            _add(self.total, entry.share, control)
         self.entries[site] = entry
         self._users[entry.version] += 1
         self._scale = max(self._scale, entry.term)
@@ -163,10 +178,18 @@ class Ledger:
         size = squared_norm(array for _, array in sorted(control.items()))
         self.enter(site, Entry(weight=weight, version=version, squared_norm=size), control)
 
+    def reweigh(self, site: str, *, trust: float, balance: float) -> None:
+        """Change the factors on the weight of an entry that counts."""
+        old = self.entries[site]
+        new = self.entries[site] = replace(old, trust=trust, balance=balance)
+        if new.share != old.share:
+            _add(self.total, new.share - old.share, self.read(new.version))
+            self._scale = max(self._scale, new.term)
+
     def suspend(self, site: str) -> None:
         """Leave a site out of the total, until its next entry."""
         if (entry := self.entries.get(site)) and entry.counted:
-            _add(self.total, -entry.weight, self.read(entry.version))
+            _add(self.total, -entry.share, self.read(entry.version))
             self.entries[site] = replace(entry, counted=False)
             self.resum_if_imprecise()
 
@@ -177,11 +200,11 @@ class Ledger:
 
     def resum_if_imprecise(self) -> None:
         """Sum the controls afresh if a huge one, now gone, had rounded the others out."""
-        if not any(_STALE_SCALE * entry.term >= self._scale for entry in self._counted()):
+        if not any(_STALE_SCALE * entry.term >= self._scale for entry in self.counted().values()):
             for total in self.total.values():
                 total.fill(0)
             self._add_all(self.total)
-            self._scale = max((entry.term for entry in self._counted()), default=0.0)
+            self._scale = max((entry.term for entry in self.counted().values()), default=0.0)
 
     def prune(self) -> None:
         """Delete the controls that only the last checkpoint needed."""
@@ -200,13 +223,10 @@ class Ledger:
             )
         return error
 
-    def _counted(self) -> list[Entry]:
-        return [entry for entry in self.entries.values() if entry.counted]
-
     def _add_all(self, totals: Arrays) -> None:
         for _, entry in sorted(self.entries.items()):
             if entry.counted:
-                _add(totals, entry.weight, self.read(entry.version))
+                _add(totals, entry.share, self.read(entry.version))
 
     def _release(self, version: str) -> None:
         self._users[version] -= 1

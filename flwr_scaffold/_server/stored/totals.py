@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..._core.messages import Payload
 from ..._core.summand import Ranges, Summand
+from .ledger import Entry
 
 
 class Totals(BaseModel):
@@ -33,8 +34,9 @@ class Totals(BaseModel):
         self.squared_norms += summed.figures["norm change"]
         self.ids |= ids
 
-    def weights(self) -> dict[str, float]:
-        """Those of the sites' weights that are known: the sums hide them all."""
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """What is known of each site's part: the sums hide it all."""
         return {}
 
     def clear(self) -> None:

@@ -1,0 +1,249 @@
+"""Broken sites, and sites that take uneven steps."""
+
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, MetricRecord
+from flwr.serverapp import strategy as strategies
+from numpy.testing import assert_equal
+
+from flwr_scaffold._cli import main
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
+from flwr_scaffold.serverapp import Scaffold
+
+from .fedavg import fedavg_app
+from .federation import Federation, after, site_of, train, warnings_in
+from .problems import Quadratic
+
+OTHERS = 50 / 14  # problem Q's optimum without site 0
+START = {"x": np.zeros(1)}
+
+
+@dataclass(kw_only=True)
+class OtherUnits(Quadratic):
+    """Site 0's targets are a thousand times too large."""
+
+    centres: list = field(default_factory=lambda: [-3000, 1, 2, 5])
+
+
+def limited(federation, rounds, after_round=None, api="message", **options):
+    options = {"outlier_limit": 5, "seed": 0, "timeout": 999} | options
+    return train(api, federation, START, rounds, after_round, **options)
+
+
+def scripted(moves, gradients=None, examples=None, steps=None, buffers=None):
+    """Site i always moves by moves[i], and sees gradients[i], whatever it is sent."""
+
+    def fit(site, number, arrays):
+        x, mean = arrays
+        for _ in range(steps[site] if steps else 1):
+            correct_gradients({"x": np.full(1, gradients[site] if gradients else 1.0)})
+        changed = {"x": x + moves[site], "mean": mean + (buffers[site] if buffers else 0)}
+        return changed, examples[site] if examples else 1
+
+    return Federation(fedavg_app(fit, mods=[ScaffoldMod()]), len(moves))
+
+
+def one_round(federation, **options):
+    run = train("message", federation, START | {"mean": np.zeros(1)}, 1, outlier_limit=4, **options)
+    return run, [member.trust for member in run.strategy.members.values()]
+
+
+def test_a_reply_counts_with_its_trust_and_is_shortened():
+    run, trusts = one_round(scripted([1, 1, 1, 6, -9], gradients=[1, 1, 1, 2, 3]))
+    assert trusts == [1, 1, 1, 0.5, 0] and run.metrics[1]["scaffold/outliers"] == 2
+    assert run.final["x"] == pytest.approx((3 + 0.5 * 1.5) / 3.5)
+    assert run.strategy.control["x"] == pytest.approx((3 + 0.5 * 2) / 3.5)
+    assert run.strategy.check_control() < 1e-15
+
+
+@pytest.mark.parametrize(
+    ("odd", "trust"),
+    [
+        ({"gradients": [1, 1, 6]}, 0.5),
+        ({"buffers": [1, 1, 7]}, 0.25),
+        ({"gradients": [1, 1, 12], "examples": [2, 2, 1]}, 0.5),
+        ({"gradients": [1, 1, 6], "examples": [1, 1, 9]}, 0.5),
+        ({"moves": [1, 1, 18], "steps": [2, 2, 6]}, 0.5),
+    ],
+    ids=str,
+)
+def test_each_size_counts(odd, trust):
+    run, trusts = one_round(scripted(**{"moves": [1, 1, 1]} | odd))
+    assert trusts == pytest.approx([1, 1, trust])
+    assert run.final["mean"] == pytest.approx((2 + 7 / 4) / 2.25 if "buffers" in odd else 0)
+
+
+def test_the_sites_metrics_count_with_their_trust():
+    def reporting(message, context, call_next):
+        reply = call_next(message, context)
+        if "metrics" in reply.content:
+            reply.content["metrics"]["site"] = site_of(context)
+        return reply
+
+    federation = scripted([1, 1, 1, 6, -9])
+    federation.app = lambda *given, app=federation.app: reporting(*given, app)
+    assert one_round(federation)[0].metrics[1]["site"] == pytest.approx((1 + 2 + 1.5) / 3.5)
+    total = {
+        "train_metrics_aggr_fn": lambda replies, key: MetricRecord(
+            {"n": sum(r["metrics"][key] for r in replies)}
+        )
+    }
+    assert one_round(federation, **total)[0].metrics[1]["n"] == 3.5
+
+
+def test_with_no_fault_problem_q_ends_at_its_optimum(caplog):
+    run = limited(Quadratic().in_numpy("message"), 60)
+    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9) and not warnings_in(caplog)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"api": "numpy-client"},
+        {"fraction": 0.25},
+        {"quorum": 0.5},
+        {"bits": 4},
+        {"server_momentum": "auto", "average": True},
+    ],
+    ids=str,
+)
+def test_a_site_in_other_units_is_left_out(options):
+    app = OtherUnits().in_numpy(options.get("api", "message")).app
+    connect = Federation(app, 4, seconds={2: 2})
+    lone = "fraction" in options  # its first rounds need company to be weighed against
+    fewer = after({1: lambda run: lone and setattr(run.strategy, "fraction_train", 0.25)})
+    run = limited(connect, 120 if lone else 45, fewer, **options | {"fraction": 1.0})
+    assert run.final["x"] == pytest.approx(OTHERS, abs=1e-3)
+    assert run.strategy.members["0"].trust == 0 and run.strategy.check_control() < 1e-12
+
+
+def test_without_controls_it_is_fedavg_of_the_others():
+    run = limited(OtherUnits().in_numpy("message"), 30, controls=False)
+    pulls = [1 - (1 - 0.02 * h) ** 10 for h in (2, 4, 8)]
+    assert run.final["x"] == pytest.approx(np.average([1, 2, 5], weights=pulls))
+
+
+def test_a_broken_first_control_stays_out_of_the_warm_start():
+    run = limited(OtherUnits().federation("message"), 1)
+    others = Quadratic(curvatures=(2, 4, 8), centres=(1, 2, 5), sites=3)
+    assert run.final["x"] == pytest.approx(limited(others.federation("message"), 1).final["x"])
+
+
+def test_a_mended_site_earns_its_way_back(caplog):
+    problem = OtherUnits()
+    mend = after({10: lambda _: problem.centres.__setitem__(0, -3)})
+    run = limited(problem.in_numpy("message"), 70, mend)
+    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-8)
+    (warning,) = warnings_in(caplog)
+    assert "Site '0' is left out" in warning and caplog.text.count("Site '0' is back") == 1
+
+
+def test_a_resume_is_equal_bit_for_bit(tmp_path):
+    def final(rounds, folder):
+        problem = Quadratic(curvatures=(1, 2, 4, 8, 3, 5), centres=(-40, 1, 2, 5, 3, 0), sites=6)
+        problem.examples = [1] * 6
+        run = limited(problem.in_numpy("message"), rounds, fraction=0.5, state_dir=folder)
+        return run.final, run.strategy.control, dict(run.strategy.members)
+
+    final(6, tmp_path)
+    assert_equal(final(14, tmp_path), whole := final(14, None))
+    assert whole[2]["0"].trust < 1
+
+
+def test_with_no_limit_a_broken_site_is_named_once_and_shown(caplog, tmp_path, capsys):
+    run = limited(OtherUnits().in_numpy("message"), 4, outlier_limit=None, state_dir=tmp_path / "a")
+    ends = np.abs(
+        [
+            a * (1 - (1 - 0.02 * h) ** 10)
+            for h, a in zip((1, 2, 4, 8), OtherUnits().centres, strict=True)
+        ]
+    )
+    ratio = ends[0] / np.median(ends)  # a first control is y − x over Kη, and so has the same
+    (warning,) = warnings_in(caplog)
+    assert f"Site '0' looks broken: its reply is {ratio:.1f} times" in warning
+    assert "outlier_limit" in warning and not run.total("outliers")
+    first = json.loads((tmp_path / "a" / "history.jsonl").read_text().splitlines()[0])
+    assert first["sites"]["0"]["scaffold/ratio"] == pytest.approx(ratio, rel=0.01)
+    assert main(["report", str(tmp_path / "a"), "--output", str(tmp_path / "figure.png")]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert rows[1][-2:] == ["top", "ratio"] and float(rows[2][-1]) >= round(ratio)
+
+
+def test_two_sites_cannot_be_weighed_and_it_says_so(caplog):
+    assert one_round(scripted([1, 99]))[1] == [1, 1]
+    assert "It takes 3 sites" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize("limit", [1, 0.5, True, "5", float("nan"), float("inf")])
+def test_a_limit_is_a_number_above_one(limit):
+    with pytest.raises(ValueError, match="outlier_limit"):
+        Scaffold(outlier_limit=limit)
+
+
+def test_secure_aggregation_refuses_it():
+    with pytest.raises(ValueError, match="drop outlier_limit or secure_aggregation"):
+        Scaffold(outlier_limit=5, secure_aggregation=True)
+
+
+class Median(Scaffold):
+    def aggregate_train(self, server_round, replies):
+        median = np.median([each.content["arrays"]["x"].numpy() for each in replies], 0)
+        return ArrayRecord({"x": Array(median)}), super().aggregate_train(server_round, replies)[1]
+
+
+@pytest.mark.parametrize(
+    "options", [{"server_momentum": "auto"}, {"server_momentum": 0.7, "average": True}], ids=str
+)
+def test_the_server_forgets_a_step_that_a_subclass_throws_away(options, caplog):
+    federation, x = OtherUnits().in_numpy("message"), 0.0
+    run = limited(federation, 5, kind=Median, controls=False, outlier_limit=None, **options)
+    for _ in range(5):
+        sites = zip((1, 2, 4, 8), OtherUnits().centres, strict=True)
+        x = np.median([a + (x - a) * (1 - 0.02 * h) ** 10 for h, a in sites])
+    assert run.final["x"] == pytest.approx(x) and caplog.text.count("took back most") == 1
+
+
+def test_a_reply_that_a_subclass_leaves_out_is_not_blamed_on_the_node(caplog):
+    class Choosy(Scaffold):
+        def aggregate_train(self, server_round, replies):
+            kept = [each for each in replies if each.content["arrays"]["x"].numpy() > 0]
+            return super().aggregate_train(server_round, kept)
+
+    train("message", Quadratic().in_numpy("message"), START, 1, kind=Choosy)
+    (warning,) = warnings_in(caplog)
+    assert "The subclass left out the reply of site '0'" in warning and "retire()" in warning
+
+
+@pytest.mark.parametrize(
+    ("parent", "words"),
+    [("FedMedian", "outlier_limit"), ("Krum", "outlier_limit"), ("FedProx", "proximal term")],
+)
+def test_a_refused_parent_is_told_what_takes_its_place(parent, words):
+    with pytest.raises(TypeError, match=words):
+        type("Both", (Scaffold, getattr(strategies, parent)), {})()
+
+
+@pytest.mark.parametrize(
+    ("examples", "guard", "factor"),
+    [([1, 1, 1], "auto", 0.25**0.5), ([4, 4, 1], "auto", 1), ([1, 1, 1], True, 1)],
+    ids=["fewer steps", "equal epochs", "a guard that was asked for"],
+)
+def test_on_a_network_a_site_with_fewer_steps_weighs_less_in_c(examples, guard, factor):
+    """Gradients halve in round 2, so the guard keeps half of each correction."""
+
+    def fit(site, number, arrays):
+        for _ in range([4, 4, 1][site]):
+            correct_gradients([np.full((1, 1), (site + 1) / number)] * 2)
+        return {"a": arrays[0] + site, "b": arrays[1] + site}, examples[site]
+
+    start = {"a": np.zeros((1, 1)), "b": np.ones((1, 1))}
+    run = train(
+        "message", Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 3), start, 2, guard=guard
+    )
+    weights = np.multiply(examples, [1, 1, factor])
+    assert run.strategy.control["a"] == pytest.approx(np.average([0.5, 1, 1.5], weights=weights))
+    assert run.final["a"] == pytest.approx(2 * np.average([0, 1, 2], weights=examples))
+    assert run.strategy.check_control() < 1e-15
