@@ -1,6 +1,7 @@
 """One figure: the runs' curves, each site's results, and who took part in each run."""
 
 import math
+from statistics import median
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -23,9 +24,9 @@ def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
         ("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"),
     ]
-    federated = (each for each in metrics if each.kind == "federated")
-    of_sites = [each for each in federated if any(run.by_site(each.name) for run in runs)][:2]
-    names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
+    of_sites = [m for m in metrics if any(run.by_site(m.kind, m.name) for run in runs)][:2]
+    columns = len(of_sites) + any(run.ratios() for run in runs)
+    names, rows = [run.name[-40:] for run in runs], 3 if columns else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs
         size = 3.4 * max(len(panels), len(runs), 3), 3.3 * rows
         figure = Figure(figsize=size, layout="constrained")
@@ -36,7 +37,9 @@ def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
         top.legend(axes.lines[: len(runs)], names, loc="outside upper center", ncols=len(runs))
         for part in middle:
             for place, metric in enumerate(of_sites, 1):
-                _sites(part.add_subplot(1, len(of_sites), place), runs, metric)
+                _sites(part.add_subplot(1, columns, place), runs, metric)
+            if columns > len(of_sites):
+                _ratios(part.add_subplot(1, columns, columns), runs)
         row = bottom.subplots(1, len(runs), squeeze=False)[0]
         for axes, run, name in zip(row, runs, names, strict=True):
             _attendance(axes, run)
@@ -47,7 +50,7 @@ def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
 
 def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
     """A dot for each site and run, side by side, and a ring around each run's worst."""
-    columns = [run.by_site(metric.name) for run in runs]
+    columns = [run.by_site(metric.kind, metric.name) for run in runs]
     sites = in_natural_order({site for each in columns for site in each})
     for index, values in enumerate(columns):
         heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"
@@ -58,10 +61,31 @@ def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
             ring = places[sites.index(worst)], values[worst]
             axes.plot(*ring, "o", color=colour, markersize=12, fillstyle="none")
     axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
-    axes.set(title=f"{printable(metric.name)} by site (the worst is ringed)", xlabel="Site")
+    axes.set(title=f"{metric.title_by_site}\n(the worst is ringed)", xlabel="Site")
     axes.margins(0.05, 0.12)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
+
+
+def _ratios(axes: Axes, runs: list[StoredRun]) -> None:
+    """For each site and run, a line from its median ratio up to its largest."""
+    columns = [run.ratios() for run in runs]
+    sites = in_natural_order({site for each in columns for site in each})
+    for index, ratios in enumerate(columns):
+        shift, colour = 0.15 * (index - (len(runs) - 1) / 2), f"C{index}"
+        places = [place + shift for place, site in enumerate(sites) if site in ratios]
+        values = [ratios[site] for site in sites if site in ratios]
+        axes.vlines(places, list(map(median, values)), list(map(max, values)), colour)
+        axes.plot(places, list(map(max, values)), "o", color=colour, markersize=4)
+        if limit := runs[index].state.settings.outlier_limit:
+            axes.axhline(limit, color=colour, linestyle="--", label=f"outlier_limit={limit:g}")
+            axes.legend(fontsize="small")
+    axes.set_yscale("symlog", linthresh=1)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(0, max(2 * axes.get_ylim()[1], 12))
+    axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
+    axes.set(title="A reply's size over the usual\n(median to largest)", xlabel="Site")
+    axes.grid(alpha=0.3)
 
 
 def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:

@@ -24,6 +24,10 @@ class Metric:
         return f"{printable(self.name)} ({_SOURCES[self.kind]})"
 
     @property
+    def title_by_site(self) -> str:
+        return f"{self.title if self.kind == 'train' else printable(self.name)} by site"
+
+    @property
     def direction(self) -> str:
         """Which way is better, and how that is known."""
         if not self.sign:

@@ -1,6 +1,7 @@
 """A state folder, read without disturbing it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any
 
 from .._core.errors import ScaffoldError, printable
 from .._server.reported import history
-from .._server.reported.report import OUTCOMES
+from .._server.reported.report import OUTCOMES, RATIO
 from .._server.state import State
 from .._server.stored import checkpoint
 
@@ -52,10 +53,13 @@ class StoredRun:
         shares = self.series(kind, "scaffold/evaluated-share")
         return {number for number, share in shares.items() if share < 1 - 1e-9}
 
-    def by_site(self, metric: str) -> dict[str, float]:
-        """Each site's value at its latest evaluation."""
-        everything = (pair for line in self.lines for pair in line.sites.items())
-        return {site: each[metric] for site, each in everything if metric in each}
+    def by_site(self, kind: str, metric: str) -> dict[str, float]:
+        """Each site's latest value."""
+        return {site: values[-1] for site, values in self._values(kind, metric).items()}
+
+    def ratios(self) -> dict[str, list[float]]:
+        """For each site, the size of each of its replies over the usual one."""
+        return self._values("train", RATIO)
 
     def own_metrics(self) -> list[tuple[str, str]]:
         """The user's metrics by kind and name, evaluations before training."""
@@ -85,6 +89,14 @@ class StoredRun:
         """All that ever took part."""
         sites = {site for outcome in OUTCOMES for _, site in self.events(outcome)}
         return in_natural_order(sites | self.state.members.sites.keys())
+
+    def _values(self, kind: str, metric: str) -> dict[str, list[float]]:
+        found = defaultdict(list)
+        for line in (each for each in self.lines if each.kind == kind):
+            for site, metrics in line.sites.items():
+                if metric in metrics:
+                    found[site].append(metrics[metric])
+        return dict(found)
 
 
 def in_natural_order(sites: Iterable[str]) -> list[str]:

@@ -13,8 +13,8 @@ def describe(run: StoredRun) -> str:
     """A run's sites, and whether its controls add up."""
     state = run.state
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
-    entries = state.controls.metadata().get("entries", {})
-    rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES]]
+    entries, ratios = state.controls.entries, run.ratios()
+    rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES, "top ratio"]]
     for site in run.sites():
         cells = ["retired", "-", "-", "-"]
         if member := state.members.sites.get(site):
@@ -25,8 +25,10 @@ def describe(run: StoredRun) -> str:
                 f"round {member.last_heard}",
             ]
         if entry := entries.get(site):
-            cells[1:3] = f"{entry['weight']:.10g}", f"{math.sqrt(entry['squared_norm']):.3g}"
-        rows.append([printable(site), *cells, *(str(count[site]) for count in counts)])
+            cells[1:3] = f"{entry.weight:.10g}", f"{math.sqrt(entry.squared_norm):.3g}"
+            cells[0] = "left out" if entry.counted and not entry.trust else cells[0]
+        top = _cell(max(ratios.get(site, []), default=None), ",.1f")
+        rows.append([printable(site), *cells, *(str(count[site]) for count in counts), top])
     title = f"{run.name}: {state.round} rounds, {len(state.members.sites)} members"
     check = f"Check that the global control is the mean of the sites' controls: {run.verdict}"
     return "\n".join([title, *_aligned(rows), check])
@@ -66,8 +68,8 @@ def compare(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
 def by_site(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
     """For each metric that the sites report, each one's latest value, the worst and the spread."""
     blocks = []
-    for metric in (each for each in metrics if each.kind == "federated"):
-        columns = [run.by_site(metric.name) for run in runs]
+    for metric in (each for each in metrics if each.kind != "central"):
+        columns = [run.by_site(metric.kind, metric.name) for run in runs]
         if not (sites := in_natural_order({site for each in columns for site in each})):
             continue
         worst = [metric.worst(each) for each in columns]
@@ -77,9 +79,10 @@ def by_site(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
             *([printable(site), *(_cell(each.get(site)) for each in columns)] for site in sites),
             ["worst site", *("-" if site is None else printable(site) for site in worst)],
             ["worst value", *(_cell(c.get(k or "")) for c, k in zip(columns, worst, strict=True))],
+            ["largest", *(_cell(max(each.values(), default=None)) for each in columns)],
             ["spread (max - min)", *map(_cell, spreads)],
         ]
-        title = f"{printable(metric.name)} by site: {metric.direction}"
+        title = f"{metric.title_by_site}: {metric.direction}"
         blocks.append("\n".join([title, *_aligned(rows)]))
     return blocks
 
