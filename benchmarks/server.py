@@ -32,6 +32,7 @@ def aggregation(scratch: Path, rounds: int = 5) -> None:
         "FedAvg": (FedAvg(), InProcessGrid(task.app(), 10)),
         "default": (Scaffold(), InProcessGrid(ours, 10)),
         "state_dir": (Scaffold(state_dir=scratch / "state"), InProcessGrid(ours, 10)),
+        "outlier_limit": (Scaffold(outlier_limit=5), InProcessGrid(ours, 10)),
     }
     models: dict[str, Any] = dict.fromkeys(runs, ArrayRecord(task.model.state_dict()))
     times: dict[str, list[float]] = {name: [] for name in runs}
@@ -81,16 +82,16 @@ class Metered(InProcessGrid):
 
 
 def memory(scratch: Path) -> None:
-    for sites in 2, 4:
+    for sites, limit in (2, None), (4, None), (4, 5):
         task = large.task(sites, momentum=0.9)
         grid = Metered(task.app(ScaffoldMod(anchors="off", state_dir=scratch)), sites)
         arrays = ArrayRecord(task.model.state_dict())
         task.optimizer(task.model.parameters())  # torch imports much for its first one
         tracemalloc.start()
-        Scaffold(fraction_evaluate=0.0).start(grid, arrays, 2)
+        Scaffold(fraction_evaluate=0.0, outlier_limit=limit).start(grid, arrays, 2)
         peak = max(grid.peak, tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-        print(f"Peak memory, {sites} sites: {peak / large.BYTES:.1f} model copies")
+        print(f"Peak memory, {sites} sites, {limit=}: {peak / large.BYTES:.1f} model copies")
 
 
 def handle(message: Message, context: Context) -> Message:

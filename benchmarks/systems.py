@@ -42,7 +42,7 @@ class Case:
     sites: int
     cohort: int
     odd: int  # how many sites are odd, and in what way
-    kind: str  # "slow", "night", "seldom" or "fewer steps"
+    kind: str  # "slow", "night", "seldom", "fewer steps" or "broken"
     length: int  # in units of time
     quorum: float = 1.0
     warm_start: bool = False  # under `correct_drift`, in place of the mod
