@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
@@ -101,8 +101,7 @@ class Scaffold(MessageStrategy):
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
-        run = self._open_on(initial_arrays)
-        self.summary()
+        mailbox, run = Mailbox(grid, timeout), self._open_on(initial_arrays)
         if run.resumed > num_rounds:
             raise ScaffoldError(
                 f"state_dir {self._settings.state_dir} already holds {run.resumed} rounds. "
@@ -111,7 +110,8 @@ class Scaffold(MessageStrategy):
         run.note_config(run.resumed, train_config)
         run.plan(num_rounds)
         result = Result(self._result() if run.resumed else initial_arrays)
-        with run.locked(), self._driving(mailbox := Mailbox(grid, timeout)):
+        with run.locked(), self._driving(mailbox):
+            self.summary()
             self._evaluate_centrally(run.resumed, result, evaluate_fn)
             for number in range(run.resumed + 1, num_rounds + 1):
                 if run.stopped:
@@ -119,8 +119,9 @@ class Scaffold(MessageStrategy):
                 mailbox.drop_late_evaluations()
                 self._train(number, result, train_config, grid)
                 self._evaluate(number, result, evaluate_config, grid)
-                self._evaluate_centrally(number, result, evaluate_fn)
-                self._end_round(number, lambda: result.arrays)
+                with mailbox.watching():
+                    self._evaluate_centrally(number, result, evaluate_fn)
+                    self._end_round(number, lambda: result.arrays)
         _log_final(result, run.state.round)
         return result
 
@@ -139,14 +140,21 @@ class Scaffold(MessageStrategy):
 
     def _evaluate(self, number: int, result: Result, config: ConfigRecord, grid: Grid) -> None:
         """Federated evaluation, which ends at the same quorum as training."""
-        link, quorum, replies = self._link(grid, number), self._run.evaluation_quorum(), []
-        busy = {errand.node for errand in link.errands()}
-        messages = self.configure_evaluate(number, result.arrays, config, grid)
-        for_idle = (each for each in messages if each.metadata.dst_node_id not in busy)
-        for reply in link.send(for_idle, "evaluate", quorum):
-            replies.append(reply)
-            if quorum and not reply.has_error():
-                quorum.count()
+        link, lacking = self._link(grid, number), self._run.state.members.lacking_examples
+        replies: list[Message] = []
+        while True:
+            quorum, known = self._run.evaluation_quorum(), len(lacking)
+            busy = {errand.node for errand in link.errands()}
+            messages = list(self.configure_evaluate(number, result.arrays, config, grid))
+            for_free = [each for each in messages if each.metadata.dst_node_id not in busy]
+            for reply in link.send(for_free or messages, "evaluate", quorum):
+                replies.append(reply)
+                if quorum and not reply.has_error() and self._has_examples(reply):
+                    quorum.count(link.sender(reply))
+                elif quorum and not reply.has_error():
+                    lacking.add(link.sender(reply))
+            if not quorum or quorum.usable or len(lacking) == known:  # or others may have examples
+                break
         if (metrics := self.aggregate_evaluate(number, replies)) is not None:
             logger.info("Round %d, federated evaluation: %s", number, in_words(metrics))
             result.evaluate_metrics_clientapp[number] = metrics

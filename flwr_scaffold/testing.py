@@ -13,6 +13,7 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
+from ._core.errors import listed
 from ._flower.server.clock import Clock, SimulatedClock
 from ._flower.wire import compatibility, packets
 
@@ -42,8 +43,8 @@ class InProcessGrid(Grid):
 
     It fails where one of Flower's engines does. Messages are serialised, and must be pushed as a
     list. Node ids are random, and replies come out of order. A reply that is not pulled before its
-    node disconnects is lost. ``Context.state`` drops what a handler that raised has written, and
-    what takes it above 100 MB.
+    node disconnects is lost, and so is a message whose TTL passes while its node is busy.
+    ``Context.state`` drops what a handler that raised has written, and what takes it above 100 MB.
 
     Parameters
     ----------
@@ -202,9 +203,10 @@ class InProcessGrid(Grid):
         with self._lock:
             for message in pushed:
                 node = message.metadata.dst_node_id
+                if (start := max(now, self._free_at.get(node, now))) > now + message.metadata.ttl:
+                    continue
                 reply = self._answer(message)
-                ready = max(now, self._free_at.get(node, now)) + self._duration(message, reply)
-                self._free_at[node] = ready
+                ready = self._free_at[node] = start + self._duration(message, reply)
                 if reply:
                     self._answers[message.metadata.message_id] = _Answer(node, reply, ready)
         return [message.metadata.message_id for message in pushed]
@@ -246,6 +248,11 @@ def _by_site(seconds: Seconds, sites: list[Site]) -> Callable[[Site], float]:
             f"seconds has {len(seconds)} values for {len(sites)} sites. Give one each."
         )
     by_site = seconds if isinstance(seconds, Mapping) else dict(zip(sites, seconds, strict=True))
+    if unknown := [site for site in by_site if site not in sites]:
+        raise ValueError(
+            f"seconds names site {unknown[0]!r}, and the sites are {listed(sites)}. For a site "
+            "that connects later, give a function of the site."
+        )
     return lambda site: by_site.get(site, 1.0)
 
 

@@ -161,6 +161,7 @@ class CohortMean:
         self._model, self._weight = model, 0.0
         self._moves: Arrays = {}  # Σ w_i (y_i − x)
         self._buffers: dict[str, tuple[NDArray, float]] = {}  # Σ w_i y_i, and Σ w_i
+        self._stand_ins: dict[str, tuple[NDArray, float]] = {}  # likewise
 
     def add(
         self,
@@ -186,10 +187,13 @@ class CohortMean:
                 drift += squared_norm([move])
                 for total in totals:
                     total += move if weight * scale == 1 else weight * scale * move
-        for name, buffer in buffers.items():
-            total, share = self._buffers.get(name, (np.zeros(()), 0.0))
-            self._buffers[name] = total + weight * buffer.astype(np.float64), share + weight
+        _add_weighted(self._buffers, weight, buffers)
         return drift
+
+    def stand_in(self, weight: float, buffers: Arrays) -> None:
+        """Take in the buffers of a site that has sent no y − x."""
+        alike = {k: each for k, each in buffers.items() if each.shape == self._model[k].shape}
+        _add_weighted(self._stand_ins, weight, alike)
 
     def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
         """scale · mean of (y − x), in the memory of the sums."""
@@ -213,9 +217,18 @@ class CohortMean:
             if share < self._weight:  # the other sites left it as it was, or moved it by a tie
                 total = total + (self._weight - share) * x.astype(np.float64)
             means[name] = np.asarray((total + self._moves.get(name, 0)) / self._weight)
+        for name, (total, share) in self._stand_ins.items():
+            if (mean := means.get(name, self._model[name])).shape == total.shape:
+                means[name] = np.asarray(mean + (total - share * mean) / (self._weight + share))
         return means
 
     def _total(self, name: str) -> NDArray:
         if name not in self._moves:
             self._moves |= zero_control({name: self._model[name]})
         return self._moves[name]
+
+
+def _add_weighted(sums: dict[str, tuple[NDArray, float]], weight: float, arrays: Arrays) -> None:
+    for name, array in arrays.items():
+        total, share = sums.get(name, (np.zeros(()), 0.0))
+        sums[name] = total + weight * array.astype(np.float64), share + weight

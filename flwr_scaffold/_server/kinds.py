@@ -11,6 +11,7 @@ from .rounds.enrolment import Enrolment
 from .rounds.link import Link, SecureLink
 from .rounds.plain import PlainRound
 from .rounds.secure import SecureRound, check_size
+from .rounds.stand_ins import StandIns
 from .rounds.tickets import Tickets
 from .run import Run
 from .settings import Settings
@@ -32,7 +33,8 @@ class PlainRun(Run[Ledger]):
         with self.locked():
             ledger.check()
             ledger.prune()
-        self._enrolment, self._tickets = Enrolment(self.state, ledger), Tickets()
+        self._enrolment = Enrolment(self.state, ledger)
+        self._tickets, self._stand_ins = Tickets(), StandIns()
 
     def check_control(self) -> float:
         return self.state.controls.check()
@@ -41,7 +43,9 @@ class PlainRun(Run[Ledger]):
         return Ledger(folder and folder / CONTROLS, {}, {})
 
     def _new_round(self, link: Link, report: Report, size: CohortSize) -> PlainRound:
-        return PlainRound(self.state, link, report, size, self._tickets, self.quorum)
+        return PlainRound(
+            self.state, link, report, size, self._tickets, self._stand_ins, self.quorum
+        )
 
     def _save(self) -> None:
         """The checkpoint names controls, so they are on disk before it, and go only after it."""

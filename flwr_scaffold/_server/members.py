@@ -57,6 +57,7 @@ class Members:
         self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
+        self.lacking_examples: set[int] = set()  # nodes that had none to evaluate on
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
         self._sites_at: dict[int, str] = {}  # every node that has enrolled
@@ -80,6 +81,9 @@ class Members:
         """The members that are present and not dormant."""
         return [site for site in self.present() if not self.sites[site].dormant]
 
+    def dormant(self) -> set[str]:
+        return {site for site, member in self.sites.items() if member.dormant}
+
     def site_at(self, node: int) -> str | None:
         """The member that a node speaks for, or did until another took its place."""
         site = self._sites_at.get(node)
@@ -94,6 +98,11 @@ class Members:
             if not (backoff := self.sites[site].backoff) or backoff.next_round <= server_round
         ]
         return due or present
+
+    def drawbacks(self, site: str, busy: Collection[str]) -> tuple[bool, bool, bool]:
+        """What speaks against asking a site to evaluate under a quorum, the weightiest first."""
+        connection = self.connections[site]
+        return connection.node in self.lacking_examples, site in busy, connection.is_behind
 
     def unenrolled(self, server_round: int | None = None) -> set[int]:
         """The nodes that may yet enrol, or those of them to ask in a given round."""
@@ -190,6 +199,19 @@ class Members:
                 "seldom online.",
                 _NOTICE,
                 naming(quiet),
+            )
+        return gone
+
+    def hang(self, sites: Collection[str]) -> list[str]:
+        """Let sites go dormant at once. Return those that were awake."""
+        gone = sorted(site for site in sites if not self.sites[site].dormant)
+        for site in gone:
+            self.sites[site].dormant = True
+        if gone:
+            logger.warning(
+                "Dormant, as a reply is long overdue: %s. The model now fits the other sites "
+                "alone. A site counts again with its next reply. Check whether it hangs.",
+                naming(gone),
             )
         return gone
 

@@ -132,6 +132,12 @@ class Run(ABC, Generic[C]):
                 self._alarm.forget()
             if (found := len(state.members.due(number))) < (wanted := cohort_size(0)):
                 self.log.warn_once(f"Only {found} sites can train, not the {wanted} asked for.")
+            if number == self.resumed + 1:
+                self.log.quorum(state.settings, min(cohort_size(found), found))
+            for node in self._enrolment.asked if number == self.last else []:
+                report.tell(
+                    "Still enrolling in the last round: {}", node, "The model is without it."
+                )
             self.quorum = self._quorum_of("train", number)
             self.round = self._new_round(link, report, cohort_size)
             return self.round.instruct()
@@ -204,21 +210,27 @@ class Run(ABC, Generic[C]):
         return {site: self.state.round - member.last_heard for site, member in members}
 
     def evaluators(self, link: Link, size: CohortSize) -> list[int]:
-        """The nodes to evaluate on. One that is behind would be late again, for nothing."""
+        """The nodes to evaluate on. Under a quorum, those most likely to be of use in time."""
         state, members = self.state, self.state.members
         members.refresh(link.nodes())
-        busy = busy_sites(members, link.errands())
-        idle = [site for site in members.awake() if site not in busy]
-        if state.round != self.last:
-            idle = [site for site in idle if not members.connections[site].is_behind]
-        sites = sample(idle, size(len(idle)), f"{state.seed}/{state.round}/evaluate")
+        able, busy = members.awake(), busy_sites(members, link.errands())
+        if state.settings.quorum < 1 and state.round != self.last:
+            ranks = {site: members.drawbacks(site, busy) for site in able}
+            best = min(ranks.values(), default=None)
+            able = [site for site in able if ranks[site] == best]
+            if busy.intersection(able):
+                self.log.warn_once(
+                    "Evaluation waits for busy sites, as no free one has examples for it. To keep "
+                    "the quorum's speed, set fraction_evaluate=0 and evaluate centrally."
+                )
+        sites = sample(able, size(len(able)), f"{state.seed}/{state.round}/evaluate")
         return [members.sites[site].node for site in sites]
 
     def evaluation_quorum(self) -> Quorum | None:
         return self._quorum_of("evaluate", self.state.round)
 
     def share_of(self, nodes: Collection[int]) -> float:
-        """The part of all the members' weight that these nodes speak for."""
+        """The part of the weight of the members, dormant ones aside, that these nodes speak for."""
         members = self.state.members.sites
         shares = self.state.shares().items()
         return math.fsum(share for site, share in shares if members[site].node in nodes)

@@ -55,6 +55,13 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
             raise ValueError("name a folder, or pass None to keep no checkpoint")
         return folder
 
+    @field_validator("quorum", mode="before")
+    @classmethod
+    def _not_a_switch(cls, quorum: object) -> object:
+        if isinstance(quorum, bool):
+            raise ValueError("give the share of a round's sites to wait for, such as 0.75")
+        return quorum
+
     @model_validator(mode="after")
     def _compatible(self) -> Self:
         if self.server_momentum and self.server_optimizer == "adam":

@@ -32,11 +32,11 @@ class State(Generic[C]):
     train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
 
     def shares(self) -> dict[str, float]:
-        """Each member's w_i / Σ w. One whose weight is not known counts as average."""
-        known = {site: entry.weight for site, entry in self.controls.entries.items()}
+        """w_i / Σ w for each member that is not dormant. An unknown weight counts as average."""
+        sites = self.members.sites.keys() - self.members.dormant()
+        known = {site: each.weight for site, each in self.controls.entries.items() if site in sites}
         average = fmean(known.values()) if known else 1.0
-        total = average * len(self.members.sites)
-        return {site: known.get(site, average) / total for site in self.members.sites}
+        return {site: known.get(site, average) / (average * len(sites)) for site in sites}
 
     def global_control(self, *, exact: bool) -> Arrays:
         """c, in float64 if `exact`, and otherwise in the precision that the sites use."""

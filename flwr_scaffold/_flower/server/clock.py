@@ -10,6 +10,8 @@ from collections.abc import Collection
 class Clock:
     """Real time, in seconds."""
 
+    resolution = 1.0  # a shorter time says more about the machine's load than about a site
+
     def now(self) -> float:
         return time.monotonic()
 
@@ -24,6 +26,8 @@ class Clock:
 
 class SimulatedClock(Clock):
     """A clock that jumps to the next reply instead of waiting for it."""
+
+    resolution = 0.0
 
     def __init__(self) -> None:
         self._now, self._order = 0.0, itertools.count()

@@ -38,8 +38,9 @@ class GridLink:
     def errands(self) -> list[Errand]:
         return list(self._mailbox.errands.values())
 
-    def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
-        replies = self.send(self.encode(requests), "enrol" if kind is EnrolReply else "train")
+    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
+        task: Task = "enrol" if kind is EnrolReply else "train"
+        replies = self.send(self.encode(requests), task, wait)
         return map(lambda reply: (self.sender(reply), self.read(reply, kind)), replies)  # noqa: C417
 
     def encode(self, requests: Requests) -> Iterator[Message]:

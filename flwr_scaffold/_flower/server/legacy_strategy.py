@@ -24,7 +24,7 @@ from ..._server.settings import check_sampling
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters, rounds_planned
 from .proxy_link import ProxyLink, Result, failure
-from .strategy import OnRound, StrategyBase, cohort_size, sampling, showing_settings
+from .strategy import NO_EXAMPLES, OnRound, StrategyBase, cohort_size, sampling, showing_settings
 from .subclasses import refuse_other_strategies
 
 Metrics = dict[str, Scalar]
@@ -187,6 +187,9 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     ) -> tuple[float | None, Metrics]:
         if failures and isinstance(failures[0], BaseException):  # Flower only counts them
             self._run.log.warn_once(f"Evaluation failed: {printable(failure(failures[0]).reason)}")
+        if results and not any(each.num_examples for _, each in results):
+            self._run.log.warn_once(NO_EXAMPLES)
+            return None, {}
         return super().aggregate_evaluate(server_round, results, failures)
 
     def _evaluations_in(self, replies: list[Evaluation]) -> dict[int, dict[str, Any]]:

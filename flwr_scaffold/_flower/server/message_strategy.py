@@ -19,6 +19,7 @@ from flwr.serverapp.strategy import FedAvg
 from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError, logger
 from ..._server.reported.report import Report
+from ..._server.rounds.quorum import needed
 from ..._server.run import Run
 from ..._server.settings import check_sampling
 from ..wire import packets
@@ -26,7 +27,7 @@ from ..wire.compatibility import refuse_rewriters, rounds_planned
 from .grid_link import GridLink
 from .mailbox import Mailbox
 from .secagg import SecureGridLink
-from .strategy import OnRound, StrategyBase, cohort_size, sampling
+from .strategy import NO_EXAMPLES, OnRound, StrategyBase, cohort_size, sampling
 
 _TIMEOUT = 3600  # seconds. Flower's own loop does not tell a strategy its timeout.
 
@@ -42,12 +43,19 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         super().__init__(options, on_round)
         check_sampling(self, "train", "nodes")
         self._flowers_mean = not options.get("train_metrics_aggr_fn") and self.train_metrics_aggr_fn
+        self._weighs_evaluations = not options.get("evaluate_metrics_aggr_fn")
         self._mailbox: Mailbox | None = None  # while our own loop runs
         self._keys: list[str] = []  # the user's names for the arrays
         self._reader: GridLink | None = None
 
     def summary(self) -> None:
         logger.info("\t├──> SCAFFOLD: %s", self._describe())
+        if (quorum := self._settings.quorum) < 1:
+            connected = len(list(self._mailbox.grid.get_node_ids())) if self._mailbox else 0
+            sites = max(connected, self.min_available_nodes, self.min_train_nodes)
+            cohort = cohort_size(sites, self.fraction_train, self.min_train_nodes)
+            waits = needed(quorum, cohort)
+            logger.info("\t├──> Quorum: a round of %d sites waits for %d", cohort, waits)
         super().summary()
 
     def configure_train(
@@ -92,8 +100,23 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         )
         return [Message(content, node, MessageType.EVALUATE) for node in nodes]
 
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        replies = list(replies)
+        if replies and not any(map(self._says_something, replies)):
+            self._run.log.warn_once(NO_EXAMPLES)
+        return super().aggregate_evaluate(server_round, filter(self._says_something, replies))
+
+    def _has_examples(self, reply: Message) -> bool:
+        return packets.metrics_in(reply.content).get(self.weighted_by_key) != 0
+
+    def _says_something(self, reply: Message) -> bool:
+        """In Flower's mean, replies without examples give NaN or divide by zero."""
+        return reply.has_error() or self._has_examples(reply) or not self._weighs_evaluations
+
     def _evaluations_in(self, replies: list[Message]) -> dict[int, dict[str, Any]]:
-        good = (reply for reply in replies if not reply.has_error())
+        good = (each for each in replies if not each.has_error() and self._says_something(each))
         by_node = {reply.metadata.src_node_id: packets.metrics_in(reply.content) for reply in good}
         for metrics in by_node.values():
             metrics.pop(self.weighted_by_key, None)

@@ -11,7 +11,7 @@ from flwr.server.client_proxy import ClientProxy
 
 from ..._core.errors import ScaffoldError
 from ..._core.messages import Reply
-from ..._server.rounds.link import Answers, Errand, Failure, R, Requests, Traffic
+from ..._server.rounds.link import Answers, Errand, Failure, R, Requests, Traffic, Wait
 from ..wire import packets
 from ..wire.compatibility import cause_of, grid_behind
 from .clock import clock_of
@@ -40,7 +40,7 @@ class ProxyLink:
     def errands(self) -> list[Errand]:
         return []  # Flower's loop waits for every node
 
-    def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
+    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
         with ThreadPoolExecutor() as pool:
             calls = {
                 pool.submit(proxy.fit, ins, self._timeout, self._number): proxy

@@ -25,6 +25,11 @@ M = TypeVar("M")  # how a Flower API holds a model
 OnRound = Callable[[int, dict[str, float], Any], object]
 F = TypeVar("F", bound=Callable[..., None])
 
+NO_EXAMPLES = (
+    "A round has no federated evaluation, as no site that answered has examples for it. Give the "
+    "sites test data, or raise fraction_evaluate."
+)
+
 
 @dataclass(frozen=True)
 class Membership:

@@ -84,6 +84,12 @@ def grid_behind(proxies: Iterable[ClientProxy]) -> object:
     return getattr(next(iter(proxies), None), "grid", None)
 
 
+def answers_at_once(grid: Grid) -> bool:
+    """Whether a grid's pulls only look into this process's memory, as a simulation's do."""
+    owner = getattr(grid.pull_messages, "__qualname__", "").partition(".")[0]
+    return owner in ("InMemoryGrid", "InProcessGrid")
+
+
 def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.mailbox") -> None:
     """Raise if the caller runs inside one of them: they leave no trace but on the call stack.
 

@@ -47,6 +47,8 @@ class DivergenceAlarm:
         settings, remedies = self._settings, ["a smaller learning rate at the sites"]
         if settings.server_momentum not in (0, "auto"):
             remedies.append('a smaller server_momentum, or "auto"')
+        if settings.quorum < 1:
+            remedies.append("a higher quorum")
         if settings.server_optimizer == "adam" or settings.step_size > 1:
             remedies.append("a smaller server_learning_rate")
         if settings.controls and settings.guard is not True and "correction-kept" not in readings:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..._core.algorithm import Arrays
 from ..._core.errors import listed, logger, naming, printable
+from ..rounds.quorum import needed
 from ..settings import Settings
 from ..state import State
 from . import history
@@ -85,6 +86,20 @@ class Log:
         own = {name: each for name, each in metrics.items() if not name.startswith("scaffold/")}
         line = "; ".join(filter(None, [", ".join(parts), in_words(own)]))
         logger.info("Round %d%s: %s", number, f"/{last}" if last else "", line)
+
+    def quorum(self, settings: Settings, cohort: int) -> None:
+        """Warn of a quorum that does nothing, or that may do harm."""
+        if settings.quorum < 1 and needed(settings.quorum, cohort) >= cohort:
+            logger.warning(
+                "quorum=%g waits for all of a round's %d sites. Lower it, or sample more sites.",
+                settings.quorum,
+                cohort,
+            )
+        if settings.quorum < 1 and settings.server_momentum not in (0, "auto"):
+            logger.warning(
+                "A fixed server_momentum can diverge under a quorum, since late replies act as "
+                'momentum too. Use server_momentum="auto".'
+            )
 
     def guard(self, guarded: bool, settings: Settings) -> None:
         """Say whether the guard is on and why, when that is news."""

@@ -27,7 +27,7 @@ def readings(
         "longest-silence": state.round - min(heard, default=state.round),
         **report.counts(),
         "busy": len(report.busy),
-        "dormant": sum(member.dormant for member in members.sites.values()),
+        "dormant": len(members.dormant()),
         "seconds": seconds,
         "bytes-sent": traffic.sent,
         "bytes-received": traffic.received,

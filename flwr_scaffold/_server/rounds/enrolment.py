@@ -17,6 +17,7 @@ from .common import rounding_seed
 from .link import Failure, Link
 from .optimizer import Model
 from .outliers import judge
+from .quorum import Arrivals
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
@@ -32,6 +33,9 @@ class Enrolment:
         """The sites' first controls go into the `ledger`. Without one they give none."""
         self._state, self._ledger = state, ledger
         self._init = state.settings.init if ledger and state.settings.controls else None
+        self.asked: dict[
+            int, EnrolInstruction
+        ] = {}  # under a quorum, a reply may come rounds later
 
     def run(self, link: Link, report: Report) -> None:
         """Enrol the nodes that are due."""
@@ -50,23 +54,24 @@ class Enrolment:
         asked: set[int] = set()
         replies: Replies = {}
         for _ in range(_WAVES):  # a simulation registers its nodes one by one
-            if not (nodes := members.unenrolled(due_in) - asked):
+            if not (nodes := (members.unenrolled(due_in) | self.asked.keys()) - asked):
                 break
             asked |= nodes
             replies |= self._ask(link, report, nodes, None if cautious else self._init)
             members.refresh(link.nodes())
             if not nodes & members.online & replies.keys():
                 break
-        if cautious and self._init:
-            known = members.sites.keys() | members.lapsed | members.retired
-            new = {node for node, each in replies.items() if each.layout and each.site not in known}
+        known = members.sites.keys() | members.lapsed | members.retired
+        new = {node for node, each in replies.items() if each.layout and each.site not in known}
+        if new := {node for node in new if self.asked[node].init != self._init}:
             replies = {node: reply for node, reply in replies.items() if node not in new}
             replies |= self._ask(link, report, new, self._init)
 
         self._admit(
             report, {node: each for node, each in replies.items() if node in members.online}
         )
-        failed = asked - {connection.node for connection in members.connections.values()}
+        self.asked = {node: self.asked[node] for node in _enrolling(link)}
+        failed = asked - self.asked.keys() - {each.node for each in members.connections.values()}
         for node in sorted(failed):
             report.tell("{} did not enrol", node, "A site takes no part until it has.")
             members.postpone(node, number)
@@ -87,17 +92,22 @@ class Enrolment:
             bits=state.settings.bits,
             seed=rounding_seed(state) + 1,
         )
+        fresh = sorted(nodes - _enrolling(link))
+        self.asked |= dict.fromkeys(fresh, instruction.without_arrays())
+        # Under a quorum, only a run that has nobody else to go on with waits for them.
+        quorum, awaited = state.settings.quorum, set() if state.members.awake() else nodes
+        wait = Arrivals(quorum, awaited) if quorum < 1 else None
         replies: Replies = {}
         layouts: dict[str, Layout] = {}  # one object for all the sites that agree
-        requests = ((node, instruction) for node in sorted(nodes))
-        for node, reply in link.exchange(requests, EnrolReply):
+        for node, reply in link.exchange(((k, instruction) for k in fresh), EnrolReply, wait):
             if isinstance(reply, Failure):
                 report.failure(node, reply)
                 continue
             try:
-                if node is None or node in replies or reply.ticket != instruction.ticket:
+                sent = None if node is None or node in replies else self.asked.get(node)
+                if node is None or not sent or reply.ticket != sent.ticket:
                     raise RejectedError("It is late or repeated.")
-                control = check_enrolment(reply, instruction)
+                control = check_enrolment(reply, sent.model_copy(update=instruction.groups()))
                 if reply.init and self._ledger:
                     weight_of(reply, state.settings.weighting)
                     self._ledger.put(reply.version, control)
@@ -155,6 +165,10 @@ class Enrolment:
 
     def _layout_is_open(self) -> bool:
         return not self._state.round and not self._state.members.sites
+
+
+def _enrolling(link: Link) -> set[int]:
+    return {errand.node for errand in link.errands() if errand.task == "enrol"}
 
 
 def _declare(state: State[Any], layout: Layout) -> None:

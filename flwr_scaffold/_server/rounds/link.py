@@ -37,7 +37,10 @@ class Errand:
     node: int
     task: Task
     round: int
+    sent: float
+    longest: float  # of the node's earlier replies, in seconds; infinite if it is new to the task
     deadline: float = math.inf
+    took: float | None = None  # once a reply has come that is no error
 
 
 class Wait(Protocol):
@@ -50,7 +53,7 @@ class Wait(Protocol):
         """An answer has been taken, or has timed out."""
 
     def ends_at(self, now: float) -> float:
-        """The time at which to stop waiting, unless an answer comes first."""
+        """`now` to stop waiting. Otherwise when to ask again, unless an answer comes first."""
 
 
 Requests = Iterable[tuple[int, Instruction]]
@@ -71,8 +74,8 @@ class Link(Protocol):
     def errands(self) -> list[Errand]:
         """Who is busy with what."""
 
-    def exchange(self, requests: Requests, kind: type[R]) -> Answers[R]:
-        """Send all the instructions, then yield the answers as they come."""
+    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
+        """Send all the instructions, then yield the answers as they come, late ones too."""
 
 
 @dataclass

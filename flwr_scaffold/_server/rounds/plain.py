@@ -23,6 +23,7 @@ from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
 from .outliers import judge
 from .quorum import Quorum, busy_sites
+from .stand_ins import StandIns
 from .tickets import Broadcast, Sent, Tickets
 from .update import Update
 from .weigh import Verdict, balance
@@ -43,25 +44,33 @@ class PlainRound(Round[Ledger]):
         report: Report,
         size: CohortSize,
         tickets: Tickets,
+        stand_ins: StandIns,
         quorum: Quorum | None,
     ) -> None:
         super().__init__(state, link, report, size)
         self._tickets, self._quorum, self._tie_votes = tickets, quorum, TieVotes()
+        self._stand_ins = stand_ins
+        self._chance = 1.0  # of a free site to be sampled
+        self._was_busy: set[str] = set()  # when the round began
         self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
         self._gates: list[tuple[float, float]] = []  # each reply's weight, and its guard's mean t
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
     def instruct(self) -> Requests:
         """S of the N sites. Those that are still training keep their places."""
-        members = self._state.members
-        busy = busy_sites(members, self.link.errands())
-        for site in busy.keys() & members.connections.keys():
+        members, errands = self._state.members, self.link.errands()
+        busy = self._was_busy = busy_sites(members, errands)
+        for site in busy & members.connections.keys():
             members.connections[site].is_behind = True
-        training = {site for site, errand in busy.items() if errand.task == "train"}
-        due = members.due(self.number)
-        places = max(self._size(len({*due, *training})), 1) - len(training)
-        idle = [site for site in due if site not in busy] if places > 0 else []
-        return self._ask(self._sample(idle, places))
+        # No quorum waits for a dormant site, so it is tried beside the cohort.
+        beside = members.dormant() if self._quorum and members.awake() else set()
+        training = busy_sites(members, (each for each in errands if each.task == "train")) - beside
+        due = set(members.due(self.number))
+        places = max(self._size(len((due | training) - beside)), 1) - len(training)
+        free = sorted(due - busy - beside)
+        cohort = self._sample(free, places) if places > 0 else []
+        self._chance = len(cohort) / len(free) if free else 1.0
+        return self._ask(cohort + sorted(due & beside - busy))
 
     def gather(self, answers: Answers[TrainReply]) -> None:
         """Check, weigh and fold each reply. A site without a good one counts as not selected."""
@@ -90,7 +99,8 @@ class PlainRound(Round[Ledger]):
         self._tickets.remove(update.sent)
         self._shapes |= {name: buffer.shape for name, buffer in reply.buffers.items()}
         if self._quorum:
-            self._quorum.count(changes_shares=reply.site not in self._state.controls.entries)
+            is_new = reply.site not in self._state.controls.entries
+            self._quorum.count(update.sent.node, changes_shares=is_new)
         return update
 
     def park(self, update: Update) -> Update:
@@ -123,8 +133,8 @@ class PlainRound(Round[Ledger]):
             judge({site: ledger.entries[site] for site in self.accepted}, state, self.report)
         self._balance()
         errands, heard = self.link.errands(), set(self.accepted)
-        self._busy = set(busy_sites(self._state.members, errands))
-        working = {errand.node for errand in errands}
+        self._busy = busy_sites(state.members, errands)
+        working = {errand.node for errand in errands if errand.task == "train"}
         for sent in self._asked.values():
             if sent.node not in working and sent.site not in heard:
                 self._give_up(sent)
@@ -134,8 +144,10 @@ class PlainRound(Round[Ledger]):
     def _fold(self, update: Update, verdict: Verdict) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
-        weight = weight_of(reply, state.settings.weighting) * verdict.trust
         is_late = update.sent.broadcast.round < self.number
+        # A dormant site's lateness has no bound, so its update may be far too old.
+        share = 0.0 if is_late and state.members.sites[reply.site].dormant else verdict.trust
+        weight = weight_of(reply, state.settings.weighting) * share
         drift = self._add_move(update, weight, verdict.scale) if weight else update.drift()
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites. Even with no trust the control
         # is stored, so that a site which has been mended is corrected, and earns its way back.
@@ -144,9 +156,11 @@ class PlainRound(Round[Ledger]):
         ledger.enter(reply.site, replace(entry, trust=verdict.trust), control)
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         state.layout.learn(update.moves().keys())
+        if self._quorum:
+            self._stand_ins.keep(reply.site, weight, update.read("buffers"))
 
         self.accepted.append(reply.site)
-        self.report.accept(reply, weight, verdict.trust, late=is_late)
+        self.report.accept(reply, weight, share, late=is_late)
         connection = state.members.connections[reply.site]
         connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.
@@ -175,9 +189,12 @@ class PlainRound(Round[Ledger]):
 
     def step(self) -> None:
         """Move x by the cohort's mean."""
-        self._state.layout.retie(self._tie_votes, self._state.model.x)
+        state = self._state
+        state.layout.retie(self._tie_votes, state.model.x)
+        unheard = (self._was_busy | self._busy) - set(self.accepted) - state.members.dormant()
+        self._stand_ins.add_to(self._cohort_mean, unheard, self._chance, state.layout)
         super().step()
-        self._tickets.carry_over(self._state.model.x)
+        self._tickets.carry_over(state.model.x)
 
     @cached_property
     def _disk(self) -> Scratch:

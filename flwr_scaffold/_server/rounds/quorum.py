@@ -2,9 +2,11 @@
 
 A slow site's control stays in c, so the others go on descending its loss too. That holds only
 while the control is fairly fresh, and so the sites' lateness, by weight, has a bound.
+Only members that are awake hold an exchange up, and one that hangs goes dormant.
 """
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +15,8 @@ from ..state import State
 from .link import Errand, Task
 
 _ROUNDING = 1e-9
+_HUNG = 3  # times a site's longest reply
+_SLOWEST_ENROLMENT = 10  # times that of the quorum
 
 
 def needed(quorum: float, cohort: int) -> int:
@@ -20,9 +24,13 @@ def needed(quorum: float, cohort: int) -> int:
     return max(math.ceil(quorum * cohort - _ROUNDING), 1)
 
 
-def busy_sites(members: Members, errands: Iterable[Errand]) -> dict[str, Errand]:
-    """The members that are still training or evaluating."""
-    return {site: each for each in errands if (site := members.site_at(each.node)) is not None}
+def site_of(members: Members, errand: Errand) -> str | None:
+    """The member that is training or evaluating on this errand, if one is."""
+    return None if errand.task == "enrol" else members.site_at(errand.node)
+
+
+def busy_sites(members: Members, errands: Iterable[Errand]) -> set[str]:
+    return {site for each in errands if (site := site_of(members, each)) is not None}
 
 
 class Quorum:
@@ -31,42 +39,65 @@ class Quorum:
     def __init__(self, state: State[Any], task: Task, *, is_last: bool) -> None:
         """The last round waits for everyone, so that the final model leaves no site out."""
         self._state, self._task, self._is_last = state, task, is_last
-        self._busy: dict[str, Errand] = {}
-        self._cohort: set[str] = set()  # those of them that have this task
-        self._lacking = 1  # usable replies
-        self._lateness: dict[str, float] | None = None  # by site, once it matters
+        self._busy: dict[Errand, str] = {}  # the errands that may hold it up, with their sites
+        self._cohort: set[Errand] = set()  # those of them whose replies count here
+        self._asked: set[int] = set()  # the cohort's nodes, also once they have answered
+        self.usable = 0  # replies
+        self._lateness: dict[Errand, float] | None = None  # once it matters
         self._total_lateness = 0.0
+        self._in_time: deque[Errand] = deque()  # the first to be overdue comes first
+        self._overdue: set[Errand] = set()
+        self._grace: float | None = None  # nobody counts as hung before this time
 
     def start(self, errands: list[Errand]) -> None:
-        self._busy = busy_sites(self._state.members, errands)
-        self._cohort = {site for site, each in self._busy.items() if self._is_asked(each)}
-        self._lacking = needed(self._state.settings.quorum, len(self._cohort))
+        members = self._state.members
+        awaited = set(members.sites) - members.dormant() if members.awake() else members.sites
+        for errand in errands:
+            site = site_of(members, errand)
+            if site and site in awaited and (self._task == "train" or self._is_asked(errand)):
+                self._busy[errand] = site
+        self._cohort = set(filter(self._is_asked, self._busy))
+        self._asked = {errand.node for errand in self._cohort}
+        self._in_time = deque(sorted(self._busy, key=_overdue_at))
 
-    def count(self, *, changes_shares: bool = False) -> None:
+    def count(self, node: int, *, changes_shares: bool = False) -> None:
         """Note a usable reply."""
-        self._lacking -= 1
+        if node in self._asked:
+            self.usable += 1
         if changes_shares:
             self._lateness = None
 
     def finished(self, errand: Errand) -> None:
-        site = self._state.members.site_at(errand.node)
-        if site is not None and self._busy.get(site) is errand:
-            del self._busy[site]
-            self._cohort.discard(site)
-            self._total_lateness -= self._lateness.pop(site) if self._lateness else 0.0
+        is_first = self._grace is None and errand in self._cohort
+        if is_first and errand.took is not None and errand.round >= self._state.round:
+            self._grace = errand.sent + _HUNG * errand.took  # all may have more to do than before
+        self._drop(errand)
 
     def ends_at(self, now: float) -> float:
         """Now, if a quorum has answered, or all that will, and no busy site is too late."""
-        if self._cohort and (self._lacking > 0 or self._is_last):
-            return math.inf
-        if self._task != "train":
+        while self._in_time and _overdue_at(self._in_time[0]) <= now:
+            self._overdue |= {self._in_time.popleft()} & self._busy.keys()
+        if self._overdue and self._must_wait() and self._is_held_up(now):
+            self._give_up()
+        if not self._must_wait():
             return now
-        return math.inf if self._busy and (self._is_last or self._is_too_late()) else now
+        times = self._grace or now, _overdue_at(self._in_time[0]) if self._in_time else now
+        return min((time for time in times if time > now), default=math.inf)
 
     def _is_asked(self, errand: Errand) -> bool:
         """Whether it is awaited here. A late training counts in full, and a late evaluation not."""
         is_current = errand.task == "train" or errand.round == self._state.round
         return errand.task == self._task and is_current
+
+    def _lacking(self) -> int:
+        return needed(self._state.settings.quorum, len(self._asked)) - self.usable
+
+    def _must_wait(self) -> bool:
+        if self._is_last:
+            return bool(self._busy)
+        if self._cohort and self._lacking() > 0:
+            return True
+        return self._task == "train" and bool(self._busy) and self._is_too_late()
 
     def _is_too_late(self) -> bool:
         """Whether Σ (w_i / Σ w) × (rounds late) would pass 1 if the next round began.
@@ -75,7 +106,62 @@ class Quorum:
         """
         if self._lateness is None:
             shares, next_round = self._state.shares(), self._state.round + 2
-            busy = self._busy.items()
-            self._lateness = {site: shares[site] * (next_round - each.round) for site, each in busy}
+            self._lateness = {
+                errand: shares.get(site, 0.0) * (next_round - errand.round)
+                for errand, site in self._busy.items()
+            }
             self._total_lateness = math.fsum(self._lateness.values())
         return self._total_lateness > 1 + _ROUNDING
+
+    def _is_held_up(self, now: float) -> bool:
+        """Whether the wait is for the overdue sites, and the run has others to go on with."""
+        if not self.usable:
+            overdue = {self._busy[errand] for errand in self._overdue}
+            return self._cohort <= self._overdue and bool({*self._state.members.awake()} - overdue)
+        if now < (self._grace or now):
+            return False
+        may_come = len(self._cohort) - len(self._cohort & self._overdue)
+        return self._is_last or not 0 < self._lacking() <= may_come
+
+    def _give_up(self) -> None:
+        hung = {self._busy[errand] for errand in self._overdue}
+        for site in self._state.members.hang(hung):
+            self._state.controls.suspend(site)
+        for errand in [errand for errand, site in self._busy.items() if site in hung]:
+            self._drop(errand)
+            self._asked.discard(errand.node)
+        self._lateness = None
+
+    def _drop(self, errand: Errand) -> None:
+        self._busy.pop(errand, None)
+        self._cohort.discard(errand)
+        self._overdue.discard(errand)
+        self._total_lateness -= self._lateness.pop(errand, 0.0) if self._lateness else 0.0
+
+
+class Arrivals:
+    """A `Wait` for nodes that enrol: for a quorum of them, and then for a slow site's gradient."""
+
+    def __init__(self, quorum: float, nodes: set[int]) -> None:
+        self._quorum, self._nodes = quorum, nodes
+        self._pending: set[Errand] = set()
+        self._answered, self._slowest, self._end = 0, 0.0, math.inf
+
+    def start(self, errands: list[Errand]) -> None:
+        self._pending = {each for each in errands if each.node in self._nodes}
+
+    def finished(self, errand: Errand) -> None:
+        if errand not in self._pending:
+            return
+        self._pending.remove(errand)
+        if errand.took is not None:
+            self._answered, self._slowest = self._answered + 1, max(self._slowest, errand.took)
+        if self._answered >= needed(self._quorum, self._answered + len(self._pending)):
+            self._end = min(self._end, errand.sent + _SLOWEST_ENROLMENT * self._slowest)
+
+    def ends_at(self, now: float) -> float:
+        return self._end if self._pending else now
+
+
+def _overdue_at(errand: Errand) -> float:
+    return min(errand.sent + _HUNG * errand.longest, errand.deadline)
