@@ -1,4 +1,4 @@
-"""In a real deployment: kills, a site that shuts down, a slow one, and a 250 MB control."""
+"""In a real deployment: kills, a site that shuts down, slow ones, and a 250 MB control."""
 
 import argparse
 import json
@@ -22,6 +22,7 @@ from examples.launch import RunFailedError
 from flwr_scaffold.testing import InProcessGrid
 
 from .app.bowl import client_app, server_app
+from .proxy import Proxy
 
 APP = Path(__file__).parent / "app"
 DEFAULTS = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
@@ -129,6 +130,56 @@ def quorum(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     return report("quorum", model_in(folder), undisturbed(config, seconds={"south": 10}))
 
 
+def uploads(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """A small third site uploads through a slow proxy. Then it dies in the middle of an upload."""
+    if api != "message":
+        return True
+    config = {"api": api, "quorum": 0.5, "size": 250_000, "sites-per-round": 2}
+    deployment.run(APP, config | {"rounds": 5, "state-dir": str(deployment.home / "two")})
+    usual = np.mean(
+        [line["metrics"]["scaffold/seconds"] for line in history(deployment.home / "two")[1:-1]]
+    )
+
+    proxy, folder = Proxy(deployment.port), deployment.home / "uploads"
+    deployment.start_supernode("east", {"site-id": "east", "examples": 0.02}, proxy.port)
+    config |= {"rounds": 99, "sites": 3, "sites-per-round": 3, "state-dir": str(folder)}
+    config |= {"quorum": 0.3, "stop": str(stop := deployment.home / "stop")}
+    running = pool.submit(deployment.run, APP, config)
+
+    def heard() -> list[int]:
+        return [line["round"] for line in history(folder) if "east" in line["accepted"]]
+
+    until(lambda: bool(heard()), running)
+    proxy.rate, first = 25_000, len(history(folder))
+    until(lambda: len(heard()) > 1 and heard()[-1] > first + 2, running)
+    second, before = len(history(folder)), proxy.uploaded
+    until(lambda: proxy.uploaded > before + 300_000, running)
+    deployment.kill_supernode("east")
+    third = len(history(folder))
+    until(lambda: len(history(folder)) > third + 5, running)
+    stop.touch(), running.result()
+
+    seconds = [line["metrics"]["scaffold/seconds"] for line in history(folder)]
+    print(f"Without the third site, a round takes {usual:.1f} s. It was heard in rounds {heard()}.")
+    spans = {"uploads slowly": seconds[first:second], "has died uploading": seconds[third:]}
+    for what, span in spans.items():
+        print(f"While it {what}: {np.mean(span) / usual:.2f} times that, {np.round(span, 1)}")
+    return all(np.mean(span) <= 1.5 * usual for span in spans.values())
+
+
+def expiry(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """One SuperNode stalls past its message's TTL, and must then take part again."""
+    if api != "message":
+        return True
+    folder, stall = deployment.home / "expiry", deployment.home / "stall"
+    config = {"api": api, "rounds": 5, "timeout": 40, "state-dir": str(folder), "stall": str(stall)}
+    stall.mkdir(exist_ok=True)
+    (stall / "south-2").write_text("55")
+    deployment.run(APP, config)
+    print("expiry, missed by round:", [line["missed"] for line in history(folder)])
+    return history(folder)[1]["missed"] == ["south"] and history(folder)[-1]["accepted"] == SITES
+
+
 def large(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     folder = deployment.home / f"large-{api}"
     config = {"api": api, "rounds": 3, "size": 62_500_000, "state-dir": str(folder)}
@@ -148,7 +199,7 @@ def report(name: str, model: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (kills, departure, quorum, large)}
+    parts = {each.__name__: each for each in (kills, departure, quorum, uploads, expiry, large)}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments.add_argument("--apis", nargs="+", choices=APIS, default=APIS)

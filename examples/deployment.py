@@ -43,8 +43,8 @@ class Deployment(Flower):
         log = (self.home / "superlink.log").read_text()
         raise RunFailedError(f"The SuperLink did not start:\n{log}")
 
-    def start_supernode(self, name: str, node_config: dict) -> None:
-        """Start a node, or start it again with the key that it had."""
+    def start_supernode(self, name: str, node_config: dict, port: int | None = None) -> None:
+        """Start a node, or start it again with the key that it had. `port` is a proxy's."""
         key = self.home / f"{name}.key"
         if not key.exists():
             write_node_key(key, key.with_suffix(".pub"))
@@ -52,7 +52,7 @@ class Deployment(Flower):
         config = self.home / f"{name}.toml"
         config.write_text(tomli_w.dumps(node_config), encoding="utf-8")
         flags = {
-            "superlink": self._address,
+            "superlink": f"127.0.0.1:{port or self.port}",
             "root-certificates": self._certificate,
             "auth-supernode-private-key": key,
             "node-config": config,

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,34 +14,10 @@ from flwr_scaffold._server.stored.scratch import Scratch
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
+from .clocked import Q, run, series, timed, with_statistics
 from .fedavg import fedavg_app
-from .federation import Federation, after, header, site_of, train, warnings_in
+from .federation import Federation, after, header, train, warnings_in
 from .problems import Network, Quadratic, Regression, flat
-
-Q = Quadratic()
-
-
-def timed(seconds, problem=Q, api="message", fit=None):
-    """Sites under the mod, whose evaluation reports their own number."""
-    app = fedavg_app(fit or problem.fit_by_hand, api, [ScaffoldMod()])
-    if api == "message":
-
-        @app.evaluate()
-        def evaluate(message, context):
-            site = site_of(context)
-            metrics = MetricRecord({"site": site, "num-examples": problem.examples[site]})
-            return Message(RecordDict({"metrics": metrics}), reply_to=message)
-
-    return Federation(app, problem.sites, seconds=seconds)
-
-
-def run(federation, rounds, after_round=None, problem=Q, **options):
-    options = {"quorum": 0.75, "timeout": 1000, "seed": 0} | options
-    return train("message", federation, problem.initial(), rounds, after_round, **options)
-
-
-def series(done, name):
-    return [each[f"scaffold/{name}"] for each in done.metrics.values()]
 
 
 @pytest.mark.parametrize("slow", range(4))
@@ -300,7 +276,7 @@ def test_it_is_refused_where_late_replies_cannot_count():
     assert not federation.sent
 
 
-@pytest.mark.parametrize("quorum", [0, 1.5, float("nan")])
+@pytest.mark.parametrize("quorum", [0, 1.5, float("nan"), True])
 def test_a_quorum_is_a_share(quorum):
     with pytest.raises(ValueError, match="quorum"):
         Scaffold(quorum=quorum)
@@ -313,7 +289,10 @@ def test_flowers_fedavg_waits_on_the_simulated_clock_too():
     assert federation.clock.now() == 3 * 4
 
 
-@pytest.mark.parametrize(("seconds", "words"), [([1, 2], "2 values for 4"), ({2: -1}, "site 2")])
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [([1, 2], "2 values for 4"), ({2: -1}, "site 2"), ({"3": 9}, "names site '3'")],
+)
 def test_wrong_seconds_are_named(seconds, words):
     with pytest.raises(ValueError, match=words):
         run(timed(seconds), 1)
@@ -377,3 +356,76 @@ def test_the_rounds_seconds_add_up_to_the_time_of_the_last_model():
     federation = timed({3: 10})
     done = run(federation, 8, fraction_evaluate=1.0)
     assert done.total("seconds") == federation.clock.now() - 10  # less the last evaluation
+
+
+def test_a_busy_sites_last_buffers_stand_in_for_it():
+    start = {"x": np.zeros(1), "mean": np.zeros(2)}
+    federation = timed({3: 10}, fit=with_statistics(Q))
+    done = train("message", federation, start, 40, quorum=0.75, timeout=99)
+    assert done.metrics[39]["scaffold/busy"] and done.models[39]["mean"] == pytest.approx(4.5, 1e-4)
+    assert done.final["mean"] == pytest.approx(4.5, 1e-4)
+
+
+def test_with_sampling_a_slow_site_does_not_take_the_statistics_over():
+    problem = Quadratic(curvatures=[1] * 12, centres=[0] * 12, examples=[1] * 12, sites=12)
+
+    def fit(site, number, arrays):
+        return problem.fit_by_hand(site, number, arrays[:1])[0] | {
+            "slow": np.full(2, site < 3) + 1.0
+        }, 1
+
+    federation, start = (
+        timed({0: 4, 1: 4, 2: 4}, problem, fit=fit),
+        {"x": np.ones(1), "slow": np.zeros(2)},
+    )
+    done = train("message", federation, start, 120, quorum=0.3, fraction=0.5, timeout=99, seed=0)
+    mean = np.mean([done.models[number]["slow"] for number in range(20, 120)])
+    assert mean == pytest.approx(1 + 3 / 12, abs=0.05)
+
+
+def test_a_dormant_site_has_no_share():
+    problem = Quadratic(examples=[91, 1, 1, 7])
+    federation = timed({3: 10}, problem)
+    leave = after({2: lambda _: federation.disconnect(0)})
+    done = run(federation, 150, leave, problem, quorum=0.6, fraction_evaluate=1.0)
+    assert done.final["x"] == pytest.approx(problem.optimum([1, 2, 3]), abs=1e-6)
+    assert done.evaluations[150]["scaffold/evaluated-share"] == pytest.approx(1)
+
+
+def test_every_round_is_evaluated_under_a_low_quorum():
+    random = np.random.default_rng(0)
+    done = run(timed(lambda _: random.uniform(0.8, 1.2)), 20, quorum=0.5, fraction_evaluate=1.0)
+    assert list(done.evaluations) == list(range(1, 21))
+
+
+def test_sites_without_test_rows_do_not_make_the_quorum(caplog):
+    done = run(timed({3: 3}, rows=[0, 0, 0, 10]), 5, fraction_evaluate=1.0)
+    assert [each["site"] for each in done.evaluations.values()] == [3] * 5
+    (warning,) = warnings_in(caplog)
+    assert "Evaluation waits for busy sites" in warning and not done.total("missed")
+
+
+@pytest.mark.parametrize("quorum", [0.75, 1.0])
+def test_a_federation_without_test_rows_is_told_so(quorum, caplog):
+    done = run(timed(1, rows=[0] * 4), 3, quorum=quorum, fraction_evaluate=1.0)
+    (warning,) = warnings_in(caplog)
+    assert not done.evaluations and "no federated evaluation" in warning
+
+
+@pytest.mark.parametrize(("quorum", "waits"), [(0.75, 3), (0.8, 4)])
+def test_the_summary_says_how_many_a_round_waits_for(quorum, waits, caplog):
+    run(timed(1), 2, quorum=quorum)
+    assert f"a round of 4 sites waits for {waits}" in caplog.text
+    assert ["waits for all" in each for each in warnings_in(caplog)] == [True] * (waits == 4)
+
+
+def test_a_fixed_momentum_is_warned_of_and_the_alarm_names_the_quorum(caplog):
+    run(timed([1, 2, 3, 10]), 60, quorum=0.25, server_momentum=0.9)
+    first, second = warnings_in(caplog)[:2]
+    assert "fixed server_momentum" in first and "diverging" in second and "higher quorum" in second
+
+
+@pytest.mark.parametrize("timeout", ["60", -1, True, float("nan")])
+def test_a_timeout_is_a_number_of_seconds(timeout):
+    with pytest.raises(ValueError, match="timeout must be a number"):
+        run(timed(1), 1, timeout=timeout)

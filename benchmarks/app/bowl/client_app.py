@@ -67,7 +67,7 @@ def train(message, context):
         folder = config["site-dir"]
         with correct_drift(message, context, model, model.optimizer, state_dir=folder) as local:
             model.fit()
-        return local.reply(num_examples=2)
+        return local.reply(num_examples=context.node_config.get("examples", 2))
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     model.fit()
     content = {"arrays": ArrayRecord(model.state_dict()), "n": MetricRecord({"num-examples": 2})}

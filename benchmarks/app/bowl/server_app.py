@@ -2,6 +2,7 @@ import gc
 import sys
 import time
 import types
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -26,6 +27,8 @@ def main(grid, context):
 
     def stamp(number, *_):
         print(f"round {number} at {time.monotonic() - started:.3f} s")
+        if config["stop"] and Path(config["stop"]).exists():
+            strategy.stop()
 
     if config["api"] == "numpy-client":
         strategy = ScaffoldStrategy(
@@ -41,7 +44,8 @@ def main(grid, context):
     shared |= {"fraction_train": cohort / config["sites"], "min_available_nodes": config["sites"]}
     ours["quorum"] = config["quorum"]
     strategy = Scaffold(**ours | shared) if config["api"] == "message" else FedAvg(**shared)
-    strategy.start(grid, ArrayRecord({"x": Array(x)}), config["rounds"], evaluate_fn=stamp)
+    arrays = ArrayRecord({"x": Array(x)})
+    strategy.start(grid, arrays, config["rounds"], config["timeout"], evaluate_fn=stamp)
     print(f"memory: {held_by(strategy)} {psutil.Process().memory_info().rss}")
 
 
