@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
-from flwr.app import Context, Message, MetricRecord
+from flwr.app import Context, Error, Message, MetricRecord
 
 from ._flower.site.handler import correct_gradients
 from ._flower.site.mod import ScaffoldMod
+from ._flower.site.own_state import SITS_OUT, OwnState
 from ._flower.site.store import SiteStore, StateDir
 from ._flower.wire import packets
 from ._flower.wire.compatibility import refuse_rewriters
@@ -49,16 +50,17 @@ def correct_drift(
     instruction = packets.from_content(packets.INSTRUCTION, message.content)
     store = SiteStore(context, state_dir)
     check_anchors(anchors, store)
+    own = OwnState(context, state_dir, instruction)
     session = Session(instruction, store, model, optimizer, anchors=anchors)
     with session.steps():
-        yield Local(message, session)
+        yield Local(message, session, own)
 
 
 class Local:
     """What ``correct_drift`` yields."""
 
-    def __init__(self, message: Message, session: "Session") -> None:
-        self._message, self._session = message, session
+    def __init__(self, message: Message, session: "Session", own: OwnState) -> None:
+        self._message, self._session, self._own = message, session, own
 
     @property
     def enrolling(self) -> bool:
@@ -66,8 +68,16 @@ class Local:
         return self._session.enrolling
 
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> Message:
-        """The message to return. ``num_examples`` is the size of the site's data: its weight."""
+        """The message to return. ``num_examples`` is the size of the site's data: its weight.
+
+        This stores ``context.state``, so write to that first.
+        """
         reply = self._session.finished()
+        if self._own.was_lost:  # the handler may have read it before the block put it back
+            self._own.put_back()
+            if not self.enrolling:
+                return Message(Error(0, SITS_OUT), reply_to=self._message)
+        self._own.save(reply)
         values = {**(metrics or {}), "num-examples": num_examples}
         if self.enrolling and not self._session.gives_control:
             values = {}  # the server has no use for them

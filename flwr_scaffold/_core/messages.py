@@ -40,6 +40,7 @@ class Packet(BaseModel):
 class Instruction(Packet):
     """What the server sends to a site."""
 
+    series: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
     round: int
     model: Payload = {}  # x
     bits: Bits = None
@@ -85,7 +86,6 @@ class SecureInstruction(TrainInstruction):
     """
 
     task: Literal["sum"] = "sum"  # type: ignore[assignment]
-    series: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
     afresh: bool  # give the whole w_i·c_i, not its change
     ranges: dict[str, int] | None
     uniform: bool

@@ -114,6 +114,12 @@ def read(path: Path, *, mapped: bool = False) -> tuple[dict[str, Arrays], str]:
     return unflatten(arrays), header["facts"]
 
 
+def checksum_in(path: Path) -> str:
+    """The checksum that a file states, without reading its arrays."""
+    with _open(path) as file:
+        return str(file.metadata()["checksum"])
+
+
 def view(path: Path) -> dict[str, Arrays]:
     """A file of floats, mapped into memory and not checked: the caller does that."""
     with _open(path):

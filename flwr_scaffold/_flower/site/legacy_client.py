@@ -1,14 +1,25 @@
 """SCAFFOLD as a client of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, Literal
 
 import torch
 from flwr.app import Context
-from flwr.client import NumPyClient
-from flwr.common import NDArrays, Scalar
+from flwr.client import Client, NumPyClient
+from flwr.common import (
+    Code,
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    NDArrays,
+    Parameters,
+    Scalar,
+    Status,
+)
 
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError
@@ -23,6 +34,7 @@ from ..._torch.session import Session
 from ..._torch.tensors import assign, to_array
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters
+from .own_state import SITS_OUT, OwnState
 from .store import SiteStore, StateDir
 
 Scalars = dict[str, Scalar]
@@ -79,6 +91,7 @@ class ScaffoldClient(NumPyClient):
             raise TypeError("An iterator cannot be counted and then read. Give num_examples.")
         self._inner_optimizer = innermost(optimizer)
         self._store = SiteStore(context, state_dir)
+        self._own_state = partial(OwnState, context, state_dir)
         check_anchors(anchors, self._store)
         self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
         self.train_loader = train_loader
@@ -137,6 +150,15 @@ class ScaffoldClient(NumPyClient):
         with torch.random.fork_rng(), torch.enable_grad():
             return audit(state, full_gradient)
 
+    def to_client(self) -> Client:
+        """The client, which stores ``context.state`` after a subclass's ``fit`` or ``evaluate``."""
+        client = super().to_client()
+        vars(client).update(
+            fit=partial(self._fit_and_save, client.fit),
+            evaluate=partial(self._evaluate_and_save, client.evaluate),
+        )
+        return client
+
     def get_parameters(self, config: Scalars) -> NDArrays:
         return [to_array(tensor).copy() for tensor in named_tensors(self.model).values()]
 
@@ -190,6 +212,28 @@ class ScaffoldClient(NumPyClient):
             raise ScaffoldError("eval_loader gave no batch. Check its data.")
         weight = self._num_examples if own_data and self._num_examples else examples
         return loss / examples, weight, {"accuracy": hits / guesses} if guesses else {}
+
+    def _fit_and_save(self, fit: Callable[[FitIns], FitRes], ins: FitIns) -> FitRes:
+        refuse_rewriters()
+        arrays = map(packets.view, ins.parameters.tensors)
+        instruction = packets.from_list(packets.INSTRUCTION, ins.config, arrays)
+        own = self._own_state(instruction)
+        if own.was_lost and instruction.task == "train":  # `client_fn` may have read it in vain
+            return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, SITS_OUT), Parameters([], ""), 0, {})
+        result = fit(ins)
+        if own.was_lost:
+            own.put_back()
+        own.save()
+        return result
+
+    def _evaluate_and_save(
+        self, evaluate: Callable[[EvaluateIns], EvaluateRes], ins: EvaluateIns
+    ) -> EvaluateRes:
+        if (own := self._own_state()).was_lost:
+            return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, SITS_OUT), 0.0, 0, {})
+        result = evaluate(ins)
+        own.save()
+        return result
 
     def _count_examples(self) -> int:
         if self._num_examples:

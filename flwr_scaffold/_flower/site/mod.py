@@ -14,6 +14,7 @@ from ..._site.round import SiteRound, check_anchors
 from ..._site.secure import SecureRound
 from ..wire import compatibility, packets
 from . import handler, secagg
+from .own_state import OwnState
 from .store import SiteStore, StateDir
 
 Next = Callable[[Message, Context], Message]
@@ -35,8 +36,9 @@ class ScaffoldMod:
         What to keep of the points at which gradients were taken: a "summary" that gives the
         control lag, the "full" record with each gradient, or nothing ("off").
     state_dir
-        A folder for the site's state. The default is ``state-dir`` in the node config or,
-        without that, ``context.state``.
+        A folder for the site's control, and for a copy of what your handlers keep in
+        ``context.state``, which then outlasts a restart and a resume. The default is ``state-dir``
+        in the node config.
     secure_aggregation
         Give the server nothing but a part in Flower's SecAgg+ sums, and refuse to train otherwise.
         Such a site keeps no anchors.
@@ -59,7 +61,10 @@ class ScaffoldMod:
     def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
         category, _, action = message.metadata.message_type.partition(".")
         if category != MessageType.TRAIN or not (self._secure or action in ("", "default")):
-            return call_next(message, context)
+            own = OwnState(context, self._state_dir)
+            answer = call_next(message, context)
+            own.save()
+            return answer
         compatibility.refuse_rewriters()
         if self._secure and compatibility.is_stage(message.content):
             return secagg.answer_stage(
@@ -70,6 +75,7 @@ class ScaffoldMod:
         check_anchors(self._anchors, store)
         secure = isinstance(instruction, EnrolInstruction) and instruction.secure
         enrolment.check_mode(server=secure, site=self._secure)
+        own = OwnState(context, self._state_dir, instruction)
         if isinstance(instruction, EnrolInstruction):
             reply = enrolment.without_control(instruction, store, None, whole_model=True)
             return _answer(message, reply, None)
@@ -77,17 +83,21 @@ class ScaffoldMod:
         theirs, training = handler.train(
             message, site_round.correction, lambda plain: call_next(plain, context)
         )
-        return _answer(message, site_round.reply(training), theirs) if training else theirs
+        trained = site_round.reply(training) if training else None
+        own.save(trained)
+        return _answer(message, trained, theirs) if trained else theirs
 
     def _part(self, message: Message, context: Context, call_next: Next) -> tuple[NDArray, str]:
         """Train, for a secure sum."""
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
+        own = OwnState(context, self._state_dir, instruction)
         secure_round = SecureRound(
             instruction, SiteStore(context, self._state_dir, instruction.series)
         )
         theirs, training = handler.train(
             message, secure_round.correction, lambda plain: call_next(plain, context)
         )
+        own.save()
         if not training:
             raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
         return secure_round.part(training, packets.metrics_in(theirs.content))

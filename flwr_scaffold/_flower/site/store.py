@@ -16,6 +16,8 @@ from ..wire import packets
 
 StateDir = str | PathLike[str] | None
 
+KEY = "flwr-scaffold"  # with which our records in Context.state start
+
 # A SuperNode keeps 100 MB of Context.state, and drops 200 MB without a word.
 _CONTEXT_LIMIT = 64 * 2**20
 
@@ -29,12 +31,8 @@ class SiteStore:
     """One site's `Store` in one run."""
 
     def __init__(self, context: Context, state_dir: StateDir, run: str | None = None) -> None:
-        self.site = _site_id(context)
+        self.site, self.folder = site_id(context), site_folder(context, state_dir, run)
         self._context = context
-        self.folder: Path | None = None
-        if root := state_dir or str(context.node_config.get("state-dir", "")):
-            name = hashlib.sha256(self.site.encode()).hexdigest()[:32]  # an id is no safe path
-            self.folder = Path(root).expanduser() / f"run-{run or context.run_id}" / f"site-{name}"
 
     def read(self, name: str) -> tuple[dict[str, Arrays], str] | None:
         if self.folder:
@@ -69,10 +67,18 @@ class SiteStore:
 
 
 def _key(name: str) -> str:
-    return "flwr-scaffold" if name == "state" else f"flwr-scaffold.{name}"
+    return KEY if name == "state" else f"{KEY}.{name}"
 
 
-def _site_id(context: Context) -> str:
+def site_folder(context: Context, state_dir: StateDir, run: str | None = None) -> Path | None:
+    """The site's folder in a run, by default Flower's, if it has a `state_dir`."""
+    if not (root := state_dir or str(context.node_config.get("state-dir", ""))):
+        return None
+    name = hashlib.sha256(site_id(context).encode()).hexdigest()[:32]  # an id is no safe path
+    return Path(root).expanduser() / f"run-{run or context.run_id}" / f"site-{name}"
+
+
+def site_id(context: Context) -> str:
     site = str(context.node_config.get("site-id", context.node_config.get("partition-id", "")))
     if not 0 < len(site) <= LONGEST_SITE_ID:
         raise ScaffoldError(

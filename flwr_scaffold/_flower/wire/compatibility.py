@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from flwr.supercore.run import Run as Run
 
 SUPERLINK_NODE_ID = 1
+SECAGG_STATE = "secaggplus_state"  # the keys of a sum under way, in a site's Context.state
 
 # Flower's wrappers, mods and workflows that rewrite every array as if it were a weight.
 _DP = r"DifferentialPrivacy\w+|DPFedAvg\w+|LocalDpMod|(fixed|adaptive)clipping_mod"

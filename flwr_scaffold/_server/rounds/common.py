@@ -79,6 +79,7 @@ def _shared_instruction(state: State[Any]) -> TrainInstruction:
     )
     return TrainInstruction(
         ticket="",
+        series=state.series,
         round=state.round + 1,
         model=x,
         global_control=packed,

@@ -84,6 +84,7 @@ class Enrolment:
         state = self._state
         instruction = EnrolInstruction(
             ticket=uuid.uuid4().hex,
+            series=state.series,
             round=state.round + 1,
             model=state.model.x if self._ledger else {},
             init=init,

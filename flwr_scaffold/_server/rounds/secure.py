@@ -189,7 +189,6 @@ class SecureRound(Round[Totals]):
             model=shared.model,
             global_control=shared.global_control,
             ticket=uuid.uuid4().hex,
-            series=self._totals.series,
             afresh=afresh,
             ranges=None if afresh else self._totals.ranges,
             uniform=self._state.settings.weighting == "uniform",

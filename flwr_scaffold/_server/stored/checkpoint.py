@@ -1,6 +1,7 @@
 """The server's state as files, in today's format or an earlier one."""
 
 import json
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class _Metadata(BaseModel):
 
     round: int
     seed: int
+    series: str | None = None  # before format 4, a secure run's is among its `controls`
     settings: dict[str, Any]
     sampling: dict[str, Any]
     layout: Layout
@@ -64,6 +66,7 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
     metadata = _Metadata(
         round=last_round,
         seed=state.seed,
+        series=state.series,
         settings=state.settings.model_dump(exclude={"state_dir"}),
         sampling=sampling,
         layout=layout,
@@ -107,6 +110,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
+        series=metadata.series or metadata.controls.get("series") or secrets.token_hex(16),
         round=metadata.round,
         layout=layout,
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},

@@ -1,10 +1,9 @@
 """The controls when the server may see only sums."""
 
-import uuid
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from ..._core.messages import Payload
 from ..._core.summand import Ranges, Summand
@@ -19,7 +18,6 @@ class Totals(BaseModel):
     total: Payload = {}  # Σ w_i c_i, in float64
     weight: float = 0.0
     squared_norms: float = 0.0  # Σ w_i‖c_i‖²
-    series: str = Field(default_factory=lambda: uuid.uuid4().hex)  # names the run at the sites
     ids: dict[str, str] = {}
     admitted: set[str] = set()  # any other member is waiting to join
     stale: bool = False  # the total holds a part that no site has
