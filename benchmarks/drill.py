@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from flwr.app import Context, Message
+from opacus.accountants import RDPAccountant
 from safetensors.numpy import load_file
 
 from examples.deployment import Deployment
@@ -96,6 +97,32 @@ def kills(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     return report(api, model, undisturbed(config, sits_out=2))
 
 
+def accountant(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """A SuperNode is killed after its second round's training. The run is resumed after round 3."""
+    folder, stall = deployment.home / "accountant", deployment.home / "stall"
+    config = {"api": "accountant", "rounds": 3, "state-dir": str(folder), "stall": str(stall)}
+    config["site-dir"] = str(deployment.home / "sites")
+    stall.mkdir(exist_ok=True)
+    (stall / "south-2").write_text("20")
+    running = pool.submit(deployment.run, APP, config)
+    until(lambda: not (stall / "south-2").exists(), running)
+    deployment.kill_supernode("south")
+    until(lambda: len(history(folder)) == 2, running)
+    deployment.start_supernode("south", {"site-id": "south"})
+    running.result()
+    deployment.run(APP, config | {"rounds": 4})
+
+    reference = RDPAccountant()
+    for _ in range(4 * client_app.STEPS):  # the round whose reply was lost counts too
+        reference.step(noise_multiplier=client_app.NOISE, sample_rate=client_app.SAMPLE_RATE)
+    spent, lines = reference.get_epsilon(client_app.DELTA), history(folder)
+    reported = lines[-1]["sites"]["south"]["epsilon"]
+    print(
+        f"Round 2 missed {lines[1]['missed']}, which spent ε = {spent:.4f} and says {reported:.4f}"
+    )
+    return bool(np.isclose(reported, spent))
+
+
 def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """The first site in the order of the sum is slow. The second answers and shuts down."""
     folder, stall = deployment.home / f"departure-{api}", deployment.home / "stall"
@@ -114,8 +141,6 @@ def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> boo
 
 def quorum(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """One SuperNode takes a minute more, and the rounds go on without it as far as they may."""
-    if api != "message":  # the other API has no quorum
-        return True
     folder, stall = deployment.home / "quorum", deployment.home / "stall"
     config = {"api": api, "rounds": 4, "quorum": 0.5, "state-dir": str(folder), "stall": str(stall)}
     stall.mkdir(exist_ok=True)
@@ -132,8 +157,6 @@ def quorum(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
 
 def uploads(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """A small third site uploads through a slow proxy. Then it dies in the middle of an upload."""
-    if api != "message":
-        return True
     config = {"api": api, "quorum": 0.5, "size": 250_000, "sites-per-round": 2}
     deployment.run(APP, config | {"rounds": 5, "state-dir": str(deployment.home / "two")})
     usual = np.mean(
@@ -169,8 +192,6 @@ def uploads(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
 
 def expiry(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """One SuperNode stalls past its message's TTL, and must then take part again."""
-    if api != "message":
-        return True
     folder, stall = deployment.home / "expiry", deployment.home / "stall"
     config = {"api": api, "rounds": 5, "timeout": 40, "state-dir": str(folder), "stall": str(stall)}
     stall.mkdir(exist_ok=True)
@@ -199,7 +220,10 @@ def report(name: str, model: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (kills, departure, quorum, uploads, expiry, large)}
+    parts = {
+        each.__name__: each
+        for each in (kills, accountant, departure, quorum, uploads, expiry, large)
+    }
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments.add_argument("--apis", nargs="+", choices=APIS, default=APIS)
@@ -209,7 +233,12 @@ def main() -> None:
         deployment.start_superlink()
         for site in SITES:
             deployment.start_supernode(site, {"site-id": site})
-        passed = [parts[name](deployment, api, pool) for name in given.parts for api in given.apis]
+        passed = [
+            parts[name](deployment, api, pool)
+            for name in given.parts
+            for api in given.apis
+            if api == "message" or name in ("kills", "departure", "large")
+        ]
     sys.exit(not all(passed))
 
 

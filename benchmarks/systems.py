@@ -26,7 +26,7 @@ from flwr_scaffold.clientapp import ScaffoldMod
 from flwr_scaffold.testing import InProcessGrid
 
 from .images import Data, accuracy, classification, parser
-from .neural import RECIPE, neighbours, small
+from .neural import RECIPE, neighbours, normalised, small
 from .sites import Task
 
 SLOW, STEPS = 10, 20  # a slow site's time for a round of so many steps; a usual site takes 1
@@ -38,7 +38,7 @@ RESULTS = Path("results/systems.jsonl")
 class Case:
     """A federation. Its odd sites are those with the highest labels."""
 
-    model: str  # "digits" or "network"
+    model: str  # "digits", "network" or "batchnorm"
     sites: int
     cohort: int
     odd: int  # how many sites are odd, and in what way
@@ -54,6 +54,7 @@ CASES = {
     "slow-100": Case("network", 100, 10, 30, "slow", 200, quorum=0.7),
     "slow-100-wide": Case("network", 100, 30, 30, "slow", 200, quorum=0.25),
     "slow-10": Case("network", 10, 10, 3, "slow", 200, quorum=0.7),
+    "slow-batchnorm": Case("batchnorm", 10, 10, 3, "slow", 100, quorum=0.7),
     "night": Case("network", 100, 10, 50, "night", 96),
     "seldom": Case("network", 100, 10, 30, "seldom", 96),
     "fewer-steps": Case("network", 100, 10, 30, "fewer steps", 96),
@@ -75,6 +76,10 @@ def make_task(case: Case, rate: float, seed: int, folder: str) -> tuple[Task, Da
         shares = neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed)
         shares.sort(key=lambda rows: labels[rows].mean())
         network, batch_size = small, 32
+    if case.model == "batchnorm":  # the sites' labels are alike, and their images' lighting is not
+        training, test = (lit_by_site(each, case.sites) for each in (training, test))
+        shares = [np.arange(site, len(labels), case.sites) for site in range(case.sites)]
+        network = normalised
     optimizer = partial(torch.optim.SGD, lr=rate)
     options = {"steps": STEPS, "batch_size": batch_size, "replacement": True, "seed": seed}
     task = classification(network, training, shares, optimizer, **options)
@@ -85,6 +90,13 @@ def make_task(case: Case, rate: float, seed: int, folder: str) -> tuple[Task, Da
         return islice(task.losses(site), STEPS // SLOW if is_odd(case, site) else STEPS)
 
     return replace(task, losses=losses), test
+
+
+def lit_by_site(split: Data, sites: int) -> Data:
+    """Image k is site k mod `sites`'s. The later the site, the brighter its images."""
+    images, labels = split
+    site = (torch.arange(len(labels)) % sites).view(-1, 1, 1, 1)
+    return images * (1 + site / 5) + site / 5, labels
 
 
 def is_odd(case: Case, site: int) -> bool:

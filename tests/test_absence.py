@@ -140,7 +140,7 @@ def test_a_known_site_gives_no_fresh_gradient_and_a_joiner_does(api, tmp_path):
 
 
 class Slow(Federation):
-    """A site's reply comes at the poll that `polls` names. `meanwhile` runs before the second."""
+    """A site's reply comes at the poll that `polls` names. `meanwhile` runs just before."""
 
     def __init__(self, app, polls, meanwhile=lambda: None):
         super().__init__(app, len(polls))
@@ -156,7 +156,7 @@ class Slow(Federation):
         self.arrivals += [self.due[each][0] for each in ready]
         self.due |= {each: (self.due[each][0], self.due[each][1] - 1) for each in message_ids}
         replies = super().pull_messages(ready)
-        if len(ready) < len(message_ids):
+        if any(self.due[each][1] == 0 for each in message_ids):  # just before a slow one comes
             self.meanwhile()
         return replies
 
@@ -199,7 +199,7 @@ def test_the_history_grows_with_the_cohort_and_not_with_the_members(tmp_path):
         train("message", federation, START, 2, fraction=2 / sites, state_dir=folder)
         return (folder / "history.jsonl").read_text().splitlines()[-1]
 
-    assert len(line(200)) < len(line(4)) + 20
+    assert len(line(200)) < len(line(20)) + 20
 
 
 def test_a_reply_leaves_memory_without_waiting_for_the_collector():

@@ -14,7 +14,7 @@ HOUR = {"timeout": 3600}
 
 @pytest.mark.parametrize(
     ("options", "seconds"),
-    [({}, 62), ({"fraction_evaluate": 1.0}, 124), ({"fraction": 0.25}, 64)],
+    [({}, 62), ({"fraction_evaluate": 1.0}, 124), ({"fraction": 0.25}, 69)],
     ids=str,
 )
 def test_a_hung_site_costs_a_few_rounds_once(options, seconds, caplog):
@@ -43,9 +43,9 @@ def test_a_reply_that_comes_after_all_gives_its_control_and_no_update():
     problem = Quadratic(sites=2, centres=(4, -2), curvatures=(1, 3))
     federation = timed(lambda site: 7 if site and federation.clock.now() == 1 else 1, problem)
     done = run(federation, 9, problem=problem, quorum=0.5, controls=False, **HOUR)
-    assert series(done, "dormant") == [0, 0, 1, 1, 1, 1, 0, 0, 0] and series(done, "late")[6] == 1
-    before = done.models[6]["x"]
-    assert done.models[7]["x"] == pytest.approx(4 + (before - 4) * 0.98**10)
+    assert series(done, "dormant") == [0, 0, 0, 1, 1, 0, 0, 0, 0] and series(done, "late")[5] == 1
+    before = done.models[5]["x"]
+    assert done.models[6]["x"] == pytest.approx(4 + (before - 4) * 0.98**10)
 
 
 def test_nobody_is_hung_when_all_have_more_to_do(caplog):

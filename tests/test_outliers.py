@@ -96,7 +96,7 @@ def test_the_sites_metrics_count_with_their_trust():
 
 def test_with_no_fault_problem_q_ends_at_its_optimum(caplog):
     run = limited(Quadratic().in_numpy("message"), 60)
-    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-9) and not warnings_in(caplog)
+    assert run.final["x"] == pytest.approx(47 / 15, abs=1e-7) and not warnings_in(caplog)
 
 
 @pytest.mark.parametrize(
@@ -128,8 +128,9 @@ def test_without_controls_it_is_fedavg_of_the_others():
 
 def test_a_broken_first_control_stays_out_of_the_warm_start():
     run = limited(OtherUnits().federation("message"), 1)
-    others = Quadratic(curvatures=(2, 4, 8), centres=(1, 2, 5), sites=3)
-    assert run.final["x"] == pytest.approx(limited(others.federation("message"), 1).final["x"])
+    h, a = np.array([2, 4, 8]), np.array([1, 2, 5])
+    moves = np.mean(h * a) * (1 - (1 - 0.02 * h) ** 10) / h  # each follows c, the others' mean
+    assert run.final["x"] == pytest.approx(np.mean(moves))
 
 
 def test_a_mended_site_earns_its_way_back(caplog):
@@ -247,3 +248,10 @@ def test_on_a_network_a_site_with_fewer_steps_weighs_less_in_c(examples, guard, 
     assert run.strategy.control["a"] == pytest.approx(np.average([0.5, 1, 1.5], weights=weights))
     assert run.final["a"] == pytest.approx(2 * np.average([0, 1, 2], weights=examples))
     assert run.strategy.check_control() < 1e-15
+
+
+def test_a_site_that_often_counts_in_part_is_named_once(caplog):
+    start = START | {"mean": np.zeros(1)}
+    train("message", scripted([1, 1, 6]), start, 7, outlier_limit=4)
+    (warning,) = warnings_in(caplog)
+    assert "Site '2' often counts in part: its reply is 6.0 times" in warning

@@ -48,15 +48,16 @@ def test_the_command_lists_the_sites_checks_c_and_draws(folder, tmp_path):
     command = [Path(sys.executable).with_name("flwr-scaffold"), "report", folder, folder]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     north = next(line.split() for line in done.stdout.splitlines() if line.startswith("north"))
-    assert north[-6:] == ["round", "4", "3", "0", "1", "1"]  # accepted, late, repaired, missed
+    assert north[-7:-1] == ["round", "4", "3", "0", "1", "1"]  # accepted, late, repaired, missed
     assert done.stdout.count("controls: holds") == 2 and "\x1b" not in done.stdout
     assert (tmp_path / "scaffold-report.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_figure_shows_the_history(folder):
-    loss, drift, lag, attendance = figure_of(folder).axes
+    loss, drift, lag, ratios, attendance = figure_of(folder).axes
     assert list(loss.lines[0].get_ydata()) == [1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]
     assert list(drift.lines[0].get_xdata()) == list(lag.lines[0].get_xdata()) == [1, 2, 3, 4]
+    assert len(ratios.lines[0].get_ydata()) == 3
     accepted, _, repaired, missed = (list(line.get_xdata()) for line in attendance.lines)
     assert (len(accepted), repaired, missed) == (11, [3], [2])
 
@@ -188,12 +189,13 @@ def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
     assert [first[k] for k in (1, 2, 4)] == ["4", "2", "9.0"]  # train, evaluate, train
     assert [second[k] for k in (1, 2, 4)] == ["nan", "1", "3.0"]
 
-    title, _, *sites, worst, _, spread = block(printed, "loss by site")
+    title, _, *sites, worst, _, largest, spread = block(printed, "loss by site")
     distances = [np.abs(run.final["x"] - np.array(Quadratic().centres)) for run in two_runs]
     assert title[-1] == "--lower" and worst[2:] == ["0", "0"]
     assert [row[1:] for row in sites] == [
         [f"{each[k]:.4g}" for each in distances] for k in range(4)
     ]
+    assert largest[1:] == [f"{each.max():.4g}" for each in distances]
     assert spread[-2:] == [f"{np.ptp(each):.4g}" for each in distances]
     (by_site,) = (axes for axes in figure_of(Path("a")).axes if "by site" in axes.get_title())
     assert list(by_site.lines[0].get_ydata()) == list(distances[0])

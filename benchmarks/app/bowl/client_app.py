@@ -3,11 +3,13 @@ import zlib
 from pathlib import Path
 
 import torch
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from flwr_scaffold import ScaffoldClient
-from flwr_scaffold.clientapp import correct_drift
+from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
+
+NOISE, SAMPLE_RATE, STEPS, DELTA = 1.0, 0.1, 2, 1e-5  # of a round, for the accountant
 
 
 class Bowl(torch.nn.Module):
@@ -60,6 +62,8 @@ app = ClientApp(mods=[stall])
 @app.train()
 def train(message, context):
     config = context.run_config
+    if config["api"] == "accountant":
+        return ScaffoldMod(state_dir=config["site-dir"])(message, context, accounting)
     if config["api"] == "numpy-client":
         return ClientApp(client_fn)(message, context)
     model = Bowl(context)
@@ -68,6 +72,22 @@ def train(message, context):
         with correct_drift(message, context, model, model.optimizer, state_dir=folder) as local:
             model.fit()
         return local.reply(num_examples=context.node_config.get("examples", 2))
+    return fedavg(message, model)
+
+
+def accounting(message: Message, context: Context) -> Message:
+    """A FedAvg handler that also keeps Opacus's accountant, and reports its ε."""
+    from opacus.accountants import RDPAccountant
+
+    accountant, kept = RDPAccountant(), context.state.get("accountant", {"steps": 0})
+    accountant.history = [(NOISE, SAMPLE_RATE, steps := kept["steps"] + STEPS)]
+    context.state["accountant"] = ConfigRecord({"steps": steps})
+    reply = fedavg(message, Bowl(context))
+    reply.content["n"]["epsilon"] = float(accountant.get_epsilon(DELTA))
+    return reply
+
+
+def fedavg(message: Message, model: Bowl) -> Message:
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     model.fit()
     content = {"arrays": ArrayRecord(model.state_dict()), "n": MetricRecord({"num-examples": 2})}

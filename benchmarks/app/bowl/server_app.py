@@ -43,7 +43,7 @@ def main(grid, context):
         return
     shared |= {"fraction_train": cohort / config["sites"], "min_available_nodes": config["sites"]}
     ours["quorum"] = config["quorum"]
-    strategy = Scaffold(**ours | shared) if config["api"] == "message" else FedAvg(**shared)
+    strategy = FedAvg(**shared) if config["api"] == "fedavg" else Scaffold(**ours | shared)
     arrays = ArrayRecord({"x": Array(x)})
     strategy.start(grid, arrays, config["rounds"], config["timeout"], evaluate_fn=stamp)
     print(f"memory: {held_by(strategy)} {psutil.Process().memory_info().rss}")

@@ -1,5 +1,6 @@
 """The server's log: one line for each round, and each fault once, for all its sites together."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..state import State
 from . import history
 from .report import NOTICE, Fault, Report
 
+_OFTEN = 5  # replies; the first few of a sound site may well be large
 _MEND = "Check its learning rate, its loss and its data's units."
 _LEAVE_OUT = "To go on without it meanwhile, give the strategy outlier_limit=5, or retire() it."
 _RAISE = "If it is sound, raise outlier_limit."
@@ -23,6 +25,7 @@ class Log:
         self._said: set[int] = set()  # hashes
         self._guarded: bool | None = None
         self._left_out: set[str] = set()
+        self._in_part: Counter[str] = Counter()
 
     def warn_once(self, text: str) -> None:
         if self._is_new(text):
@@ -50,8 +53,12 @@ class Log:
             elif verdict.trust == 1 and site in self._left_out:
                 self._left_out.remove(site)
                 logger.info("Site %r is back, and counts in full.", site)
-            elif 0 < verdict.trust < 1 and self._is_new(f"in part {site}"):
-                logger.warning("Site %r counts only in part: %s. %s %s", site, size, _MEND, _RAISE)
+            elif 0 < verdict.trust < 1:
+                self._in_part[site] += 1
+                if self._in_part[site] == _OFTEN:
+                    logger.warning(
+                        "Site %r often counts in part: %s. %s %s", site, size, _MEND, _RAISE
+                    )
 
     def coverage(self, state: State[Any], report: Report) -> None:
         """Say once how much of the model is corrected, and name each matrix that is not."""

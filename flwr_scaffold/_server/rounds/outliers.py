@@ -1,11 +1,12 @@
 """Weighing replies against a run's ledger, in a round or in the warm start."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
-from .weigh import FEWEST_SITES, Verdict, weigh
+from .weigh import ENOUGH, FEWEST_SITES, Verdict, weigh
 
 
 def judge(replies: Mapping[str, Entry], state: State[Ledger], report: Report) -> dict[str, Verdict]:
@@ -19,6 +20,8 @@ def judge(replies: Mapping[str, Entry], state: State[Ledger], report: Report) ->
         ledger.entries[site] for site in others if ledger.entries[site].steps or not has_trained
     ]
     verdicts, ledger.largest = weigh(replies, earlier, ledger.largest, limit)
+    if len(replies) + len(earlier) < min(ENOUGH, len(members)):  # too few to accuse one
+        verdicts = {site: replace(each, is_suspect=False) for site, each in verdicts.items()}
     report.verdicts |= verdicts
     if limit and replies and not verdicts:
         why = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."

@@ -16,7 +16,7 @@ from .link import Errand, Task
 
 _ROUNDING = 1e-9
 _HUNG = 3  # times a site's longest reply
-_SLOWEST_ENROLMENT = 10  # times that of the quorum
+_PATIENCE = 10  # times a usual reply, where nothing better tells a slow one from a hung one
 
 
 def needed(quorum: float, cohort: int) -> int:
@@ -47,7 +47,10 @@ class Quorum:
         self._total_lateness = 0.0
         self._in_time: deque[Errand] = deque()  # the first to be overdue comes first
         self._overdue: set[Errand] = set()
-        self._grace: float | None = None  # nobody counts as hung before this time
+        # All sites may have more to do than before. So nobody is hung before the `grace` is over,
+        # which the first of the `fresh` errands to be answered sets anew.
+        self._fresh: set[Errand] = set()
+        self._grace = -math.inf
 
     def start(self, errands: list[Errand]) -> None:
         members = self._state.members
@@ -59,6 +62,10 @@ class Quorum:
         self._cohort = set(filter(self._is_asked, self._busy))
         self._asked = {errand.node for errand in self._cohort}
         self._in_time = deque(sorted(self._busy, key=_overdue_at))
+        number = max((errand.round for errand in self._cohort), default=0)
+        self._fresh = {errand for errand in self._cohort if errand.round == number}
+        times = (errand.sent + _PATIENCE * errand.longest for errand in self._fresh)
+        self._grace = max(filter(math.isfinite, times), default=-math.inf)
 
     def count(self, node: int, *, changes_shares: bool = False) -> None:
         """Note a usable reply."""
@@ -68,20 +75,19 @@ class Quorum:
             self._lateness = None
 
     def finished(self, errand: Errand) -> None:
-        is_first = self._grace is None and errand in self._cohort
-        if is_first and errand.took is not None and errand.round >= self._state.round:
-            self._grace = errand.sent + _HUNG * errand.took  # all may have more to do than before
+        if errand in self._fresh and errand.took is not None:
+            self._fresh, self._grace = set(), errand.sent + _HUNG * errand.took
         self._drop(errand)
 
     def ends_at(self, now: float) -> float:
         """Now, if a quorum has answered, or all that will, and no busy site is too late."""
         while self._in_time and _overdue_at(self._in_time[0]) <= now:
             self._overdue |= {self._in_time.popleft()} & self._busy.keys()
-        if self._overdue and self._must_wait() and self._is_held_up(now):
+        if self._overdue and now >= self._grace and self._must_wait() and self._is_held_up():
             self._give_up()
         if not self._must_wait():
             return now
-        times = self._grace or now, _overdue_at(self._in_time[0]) if self._in_time else now
+        times = self._grace, _overdue_at(self._in_time[0]) if self._in_time else now
         return min((time for time in times if time > now), default=math.inf)
 
     def _is_asked(self, errand: Errand) -> bool:
@@ -113,15 +119,12 @@ class Quorum:
             self._total_lateness = math.fsum(self._lateness.values())
         return self._total_lateness > 1 + _ROUNDING
 
-    def _is_held_up(self, now: float) -> bool:
+    def _is_held_up(self) -> bool:
         """Whether the wait is for the overdue sites, and the run has others to go on with."""
-        if not self.usable:
-            overdue = {self._busy[errand] for errand in self._overdue}
-            return self._cohort <= self._overdue and bool({*self._state.members.awake()} - overdue)
-        if now < (self._grace or now):
-            return False
         may_come = len(self._cohort) - len(self._cohort & self._overdue)
-        return self._is_last or not 0 < self._lacking() <= may_come
+        if 0 < self._lacking() <= may_come and not self._is_last:
+            return False
+        return not {self._busy[each] for each in self._overdue} >= {*self._state.members.awake()}
 
     def _give_up(self) -> None:
         hung = {self._busy[errand] for errand in self._overdue}
@@ -157,7 +160,7 @@ class Arrivals:
         if errand.took is not None:
             self._answered, self._slowest = self._answered + 1, max(self._slowest, errand.took)
         if self._answered >= needed(self._quorum, self._answered + len(self._pending)):
-            self._end = min(self._end, errand.sent + _SLOWEST_ENROLMENT * self._slowest)
+            self._end = min(self._end, errand.sent + _PATIENCE * self._slowest)
 
     def ends_at(self, now: float) -> float:
         return self._end if self._pending else now

@@ -16,7 +16,7 @@ from statistics import median
 from ..stored.ledger import Entry
 
 FEWEST_SITES = 3  # of two, neither is the usual one
-_ENOUGH = 5  # replies for a median
+ENOUGH = 5  # replies for a median
 _LONGEST = 1.5  # times the usual update
 _SUSPECT = 10  # times the largest medians so far
 
@@ -41,7 +41,7 @@ def weigh(
 
     The other sites' `earlier` replies, latest first, fill up a small round.
     """
-    peers = [*replies.values(), *earlier[: max(_ENOUGH - len(replies), 0)]]
+    peers = [*replies.values(), *earlier[: max(ENOUGH - len(replies), 0)]]
     if len(peers) < FEWEST_SITES or not replies:
         return {}, list(largest)
     steps = median(each.steps for each in peers) or 1
