@@ -8,8 +8,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import torch
+from flax import linen, nnx
+from flax.core import freeze
 
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
@@ -90,6 +93,7 @@ TREES = {  # a tree, the order in which the server has its arrays, and their nam
         ["1.bias", "1.kernel", "0.bias", "0.kernel"],
     ),
     "registered classes": (lambda k0, b0, k1, b1: [Module(k0, b0), Module(k1, b1)], IN_ORDER, None),
+    "an empty named tuple": (lambda k0, k1, **_: [k0, optax.MaskedNode(), k1], IN_ORDER, None),
     "by insertion": (lambda **each: OrderedDict(each), IN_ORDER, None),
     "by shape": (lambda k0, k1, **_: {"a": k1, "b": k0, "c": None}, IN_ORDER, None),
 }
@@ -124,6 +128,46 @@ def test_a_tree_comes_back_as_it_was_with_each_leaf_corrected(name):
         assert isinstance(ours, jax.Array) and ours.dtype == np.float32
         np.testing.assert_array_equal(ours, expected)
     assert control and all((control[k] == 2 * (1 + names.index(k))).all() for k in control)
+
+
+def flax_tree(api):
+    """The parameters of twelve layers of one shape."""
+    if api == "nnx":
+        layers = [nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(12)]
+        return nnx.state(nnx.Sequential(*layers), nnx.Param)
+    model = linen.Sequential([linen.Dense(2) for _ in range(12)])
+    return freeze(model.init(jax.random.key(0), np.ones(2)))
+
+
+@pytest.mark.parametrize("naming", ["by order", "by path", "by keystr"])
+@pytest.mark.parametrize("api", ["nnx", "linen"])
+def test_flax_itself(api, naming):
+    found, structure = jax.tree.flatten_with_path(flax_tree(api))
+    options = {"simple": True, "separator": "/"} if naming == "by path" else {}
+    names = [jax.tree_util.keystr(path, **options).removesuffix("/value") for path, _ in found]
+    shapes = {f"leaf{k}": leaf.shape for k, (_, leaf) in enumerate(found)}
+    step = 1 if naming == "by order" else -1  # names must be enough
+    order, names = " ".join(list(shapes)[::step]), None if step == 1 else names[::step]
+
+    def tree(**leaves):
+        return structure.unflatten(leaves.values())
+
+    control, names, returned, mean = run_on(tree, order, names, shapes)
+    assert jax.tree.structure(returned) == structure
+    np.testing.assert_equal(*(list(map(np.array, jax.tree.leaves(k))) for k in (returned, mean)))
+    assert all((control[name] == 2 * (1 + place)).all() for place, name in enumerate(names))
+
+
+def test_bfloat16_gradients_work_and_a_returned_array_is_named():
+    def fit(site, number, arrays):
+        (step,) = correct_gradients([jax.numpy.full(1, site + 1.0, "bfloat16")])
+        return {"x": np.asarray(arrays[0] - step, returned)}, 1
+
+    federation, returned = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2), "float32"
+    assert train("message", federation, {"x": np.float32([0])}, 2, guard=True).final["x"] == -3
+    returned = "bfloat16"
+    with pytest.raises(ScaffoldError, match="Flower cannot carry bfloat16"):
+        train("message", federation, {"x": np.float32([0])}, 1)
 
 
 @pytest.mark.parametrize(

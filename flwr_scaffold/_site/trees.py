@@ -4,39 +4,44 @@ import copy
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 from .._core.algorithm import Arrays
 from .._core.errors import ScaffoldError, shorten
 from .._core.names import find
 
-Path = tuple[int | str, ...]  # an index into each sequence, and a key into each dict
+Key = int | str  # an index into a sequence, or a name
+Path = tuple[tuple[int, Key], ...]  # each key comes after its place in the order that JAX takes
 Shape = tuple[int, ...] | None  # None for a leaf that is None
 Shapes = dict[Path, Shape]
 
 
 def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     """A tree of the same structure, with each leaf replaced."""
+
+    def below(place: int, key: Key, child: Any) -> Any:
+        return map_leaves(function, child, (*path, (place, key)))
+
+    jax = sys.modules.get("jax")
+    is_plain = tree is None or type(tree) in (dict, list, tuple)
+    if jax and not is_plain and not jax.tree_util.all_leaves([tree]):  # a class that JAX knows
+        children, structure = jax.tree_util.tree_flatten_with_path(tree, lambda it: it is not tree)
+        numbered = enumerate(children)
+        return structure.unflatten([below(k, _key(key), each) for k, ((key,), each) in numbered])
     if isinstance(tree, Mapping):
-        new = {key: map_leaves(function, each, (*path, str(key))) for key, each in tree.items()}
+        places = {key: place for place, key in enumerate(_sorted(tree))}
+        new = {key: below(places[key], _name(key), each) for key, each in tree.items()}
         if isinstance(tree, dict):
             (same_kind := copy.copy(tree)).update(new)
             return same_kind
         return type(tree)(new)  # type: ignore[call-arg]
     is_sequence = isinstance(tree, Sequence) and not isinstance(tree, str | bytes)
-    if is_sequence and not (path and _is_numbers(tree)):
-        fields = getattr(tree, "_fields", None)
-        children = [
-            map_leaves(function, each, (*path, *_step(index, fields)))
-            for index, each in enumerate(tree)
-        ]
-        return type(tree)(*children) if fields else type(tree)(children)
-    jax = sys.modules.get("jax")
-    if jax and not (is_sequence or tree is None) and not jax.tree_util.all_leaves([tree]):
-        leaves, structure = jax.tree_util.tree_flatten(tree)  # a class registered with JAX
-        return structure.unflatten([function((*path, k), each) for k, each in enumerate(leaves)])
-    return function(path, tree)
+    if not is_sequence or (path and _is_numbers(tree)):
+        return function(path, tree)
+    if hasattr(tree, "_fields"):
+        return tree._make(map(below, range(len(tree)), tree._fields, tree))
+    return type(tree)([below(index, index, each) for index, each in enumerate(tree)])
 
 
 def match(leaves: Shapes, model: Arrays) -> dict[Path, str]:
@@ -63,9 +68,24 @@ def match(leaves: Shapes, model: Arrays) -> dict[Path, str]:
     return first
 
 
-def _step(index: int, fields: Sequence[str] | None) -> Path:
-    """A named tuple's field keeps its place in the order, and its name."""
-    return (index, f".{fields[index]}") if fields else (index,)
+def _sorted(keys: Iterable[Any]) -> list[Any]:
+    try:
+        return sorted(keys)
+    except TypeError:  # which JAX would refuse
+        return sorted(keys, key=str)
+
+
+def _name(key: object) -> str:
+    """A dict's key as text. In a flattened tree it is a whole path."""
+    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)
+
+
+def _key(entry: Any) -> Key:
+    """The key in one of JAX's path entries."""
+    if type(entry).__name__ == "DictKey":
+        return _name(entry.key)
+    (key,) = (getattr(entry, field) for field in ("name", "idx", "key") if hasattr(entry, field))
+    return cast(Key, key)
 
 
 def _is_numbers(values: Any) -> bool:
@@ -75,19 +95,19 @@ def _is_numbers(values: Any) -> bool:
 
 
 def _shown(path: Path) -> str:
-    return re.sub(r"\d+\.\.", "", ".".join(map(str, path)))
+    return ".".join(str(key) for _, key in path)
 
 
 def _by_name(leaves: Shapes, model: Arrays) -> dict[Path, str]:
-    """Keys may be joined by "." or "/", and either side may be inside Flax's "params"."""
+    """Keys may be joined by any signs. Flax's "params" and "value" may be on one side only."""
 
     def plain(name: str) -> str:
-        return name.replace("/", ".").removeprefix("params.")
+        return ".".join(re.findall(r"\w+", name)).removeprefix("params.").removesuffix(".value")
 
     keys = {path: _shown(path) for path in leaves}
-    if all(path and isinstance(path[0], str) and key in model for path, key in keys.items()):
+    if all(path and isinstance(path[0][1], str) and key in model for path, key in keys.items()):
         return keys
-    if all(isinstance(step, int) for path in leaves for step in path):
+    if all(isinstance(key, int) for path in leaves for _, key in path):
         return {}
     names = {plain(name): name for name in model}
     found = find(map(plain, keys.values()), names)

@@ -56,6 +56,8 @@ def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[An
         shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
     except Exception as error:  # NumPy parses the header as Python, and lets any error through
         raise ValueError(f"an array has a broken header: {error!r}") from error
+    if dtype == "V2":
+        raise ValueError('Flower cannot carry bfloat16, so give the arrays astype("float32")')
     if dtype.kind not in "biufc" or min(shape, default=0) < 0:
         raise ValueError(f"an array is {dtype}{list(shape)}, not numbers in a shape")
     return shape, fortran, dtype
