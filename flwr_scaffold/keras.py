@@ -2,7 +2,7 @@
 
 import keras
 
-from ._keras.corrector import Corrector
+from ._keras.wrappers import correct
 
 __all__ = ["corrected"]
 
@@ -16,7 +16,6 @@ def corrected(optimizer: keras.optimizers.Optimizer | str) -> keras.optimizers.O
     compiled train step, and the model may be kept between rounds. Outside a round, the optimiser
     steps as it did before.
     """
-    outer = keras.optimizers.get(optimizer)
-    # Under loss scaling, the inner optimiser gets the true gradients, and only the finite ones.
-    Corrector.attach(getattr(outer, "inner_optimizer", outer))
-    return outer
+    found = keras.optimizers.get(optimizer)
+    correct(found)
+    return found

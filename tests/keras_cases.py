@@ -19,6 +19,7 @@ from flwr_scaffold.keras import corrected
 from .fedavg import fedavg_app
 from .federation import Federation, train, warnings_in
 from .problems import Quadratic
+from .sites import expected
 from .step_cases import CASES, check, check_with_no_control_yet
 
 Q = Quadratic()
@@ -145,8 +146,8 @@ def test_a_new_model_in_each_round_with_frozen_layers_and_batchnorm(built_early,
     assert list(control) == trained == ["0", "3", "4", *map(str, range(7, 13))]
     for name in trained:
         first = [moves[site, 1][int(name)] for site in (0, 1)]
-        expected = 0.1 * control[name] + (first[1] - first[0]) / 2
-        assert_allclose(moves[0, 2][int(name)], expected, atol=1e-5)
+        move = 0.1 * control[name] + (first[1] - first[0]) / 2
+        assert_allclose(moves[0, 2][int(name)], move, atol=1e-5)
     assert (run.final["1"] == start["1"]).all() and (run.final["5"] != start["5"]).all()
     assert not warnings_in(caplog)
 
@@ -236,11 +237,110 @@ def test_a_model_that_is_thrown_away_is_not_kept_alive():
     assert [each() for each in made[:2]] == [None, None]
 
 
-def test_a_model_with_a_corrected_optimiser_can_be_saved(tmp_path):
-    model = line(corrected("adam"))
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_saved_model_keeps_its_optimisers_state(scaled, tmp_path):
+    def optimizer():
+        inner = optimizers.SGD(0.02, momentum=0.5)
+        return optimizers.LossScaleOptimizer(inner) if scaled else inner
+
+    model, plain = line(corrected(optimizer())), line(optimizer())
     weights = fit_q(model, 0, [ZERO["0"]])
-    model.save(tmp_path / "model.keras")
-    assert keras.saving.load_model(tmp_path / "model.keras", compile=False).get_weights() == weights
+    model.save(tmp_path / "model.keras"), model.save_weights(tmp_path / "model.weights.h5")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    corrected(loaded.optimizer)
+    fit_q(model, 1, weights), model.load_weights(tmp_path / "model.weights.h5")
+    right = fit_q(plain, 0, fit_q(plain, 0, [ZERO["0"]]))
+    assert_allclose([fit_q(each, 0, weights) for each in (loaded, model)], [right] * 2, 1e-5)
+
+
+def test_outside_a_round_a_variable_with_no_gradient_is_left_alone():
+    def steps(wrap):
+        variables = [keras.Variable([1.0]) for _ in range(3)]
+        variables[2].overwrite_with_gradient = True
+        optimizer, one = wrap(optimizers.AdamW(0.1, weight_decay=0.5)), ops.ones(1)
+        for gradients in [one, one, 5 * one], [one, None, None], [one, -one, None]:
+            optimizer.apply(gradients, variables)
+        return [each.numpy() for each in variables]
+
+    assert_allclose(steps(corrected), steps(lambda plain: plain), 1e-6)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_batchnorm_may_stay_at_the_site(is_kept, caplog):
+    """Its beta starts as zeros, like the next layer's bias."""
+    models, inputs = {}, np.float32([[0, 1], [1, 3], [2, -1]])
+
+    def make():
+        keras.utils.set_random_seed(0)
+        stack = [layers.Dense(4), layers.BatchNormalization(), layers.Dense(4), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((2,)), *stack])
+        model.compile(corrected(optimizers.SGD(0.02)), "mse")
+        return model
+
+    def shared(model):
+        return [each for k in (0, 2, 3) for each in model.layers[k].weights]
+
+    def fit(site, number, arrays):
+        model = models[site] = models[site] if is_kept and site in models else make()
+        for variable, array in zip(shared(model), arrays, strict=True):
+            variable.assign(array)
+        model.train_on_batch(inputs, inputs[:, :1] + site)
+        return [each.numpy() for each in shared(model)]
+
+    start = {str(k): each.numpy() for k, each in enumerate(shared(make()))}
+    run, _ = federate(fit, start, 2, sites=2)
+    assert run.total("accepted") == 4 and len(run.strategy.control) == 6 and not warnings_in(caplog)
+
+
+def descend_q(site, optimizer, variables):
+    for _ in range(10):
+        optimizer.apply([Q.curvatures[site] * (x - Q.centres[site]) for x in variables], variables)
+    return [each.numpy() for each in variables]
+
+
+def test_each_optimiser_of_a_multi_optimizer_is_corrected():
+    def fit(site, number, arrays):
+        variables = [keras.Variable(each) for each in arrays]
+        inner = {id(each): optimizers.SGD(0.02) for each in variables}
+        several = corrected(optimizers.MultiOptimizer(lambda variable: inner[id(variable)]))
+        return descend_q(site, several, variables)
+
+    run, _ = federate(fit, {"0": np.float32([0]), "1": np.float32([1])}, 2)
+    assert [each.item() for each in run.final.values()] == [after_two_rounds(k) for k in (0, 1)]
+
+
+def after_two_rounds(start):
+    return pytest.approx(expected("mod", 2, float(start)).expected, abs=1e-5)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="needs TensorFlow's back end")
+def test_a_raw_tensorflow_variable():
+    import tensorflow
+
+    def fit(site, number, arrays):
+        return descend_q(site, corrected(optimizers.SGD(0.02)), [tensorflow.Variable(arrays[0])])
+
+    assert federate(fit, ZERO, 2)[0].final["0"].item() == after_two_rounds(0)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs JAX's back end")
+@pytest.mark.parametrize("writes_back", [False, True])
+def test_a_stateless_loop_must_write_the_optimisers_state_back(writes_back):
+    def fit(site, number, arrays):
+        optimizer = corrected(optimizers.SGD(0.02))
+        optimizer.build([variable := keras.Variable(arrays[0])])
+        weights, state = [variable.value], [each.value for each in optimizer.variables]
+        for _ in range(10):
+            gradient = Q.curvatures[site] * (weights[0] - Q.centres[site])
+            weights, state = optimizer.stateless_apply(state, [gradient], weights)
+        optimizer.set_weights(state if writes_back else [])
+        return [np.asarray(weights[0])]
+
+    if writes_back:
+        assert federate(fit, ZERO, 2)[0].final["0"].item() == after_two_rounds(0)
+    else:
+        with pytest.raises(ScaffoldError, match="After stateless_apply, assign"):
+            federate(fit, ZERO, 1)
 
 
 def forgets_the_line(site, number, arrays):

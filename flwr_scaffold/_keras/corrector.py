@@ -2,7 +2,7 @@
 
 A compiled step is traced once, so all that changes between rounds is in the optimiser's variables.
 This file has all that rests on Keras's internals: `_backend_update_step`, which is the one place
-after accumulation, unscaling and clipping, and an optimiser's own list of variables.
+after accumulation, unscaling and clipping, and an optimiser's own lists of variables.
 """
 
 import math
@@ -26,6 +26,8 @@ from .witness import foreign_step, witnessed
 
 Tensor = Any
 Variable = Any
+
+PREFIX = "scaffold_"  # of our variables' names
 
 
 class Round(Protocol):
@@ -55,6 +57,11 @@ class Corrector:
     """Turns each gradient γ into γ + t·(c − c_i). All gradients are joined in one vector."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
+        strategy = getattr(optimizer, "_distribution_strategy", None)
+        if strategy and strategy.num_replicas_in_sync > 1:
+            raise ScaffoldError(
+                "Under tf.distribute each replica would be corrected on its own. Use one device."
+            )
         self.variables: list[Variable] = []  # of the model
         self.foreign_step = foreign_step(optimizer)
         self.interferes: bool | None = None  # known once such a step has been taken or traced
@@ -66,16 +73,6 @@ class Corrector:
         optimizer._backend_update_step = self.step
         if optimizer.built:
             self._add_state(optimizer._trainable_variables)
-
-    @classmethod
-    def attach(cls, optimizer: keras.optimizers.Optimizer) -> None:
-        strategy = getattr(optimizer, "_distribution_strategy", None)
-        if strategy and strategy.num_replicas_in_sync > 1:
-            raise ScaffoldError(
-                "Under tf.distribute each replica would be corrected on its own. Use one device."
-            )
-        if not isinstance(getattr(optimizer.apply, "__self__", None), cls):
-            cls(optimizer)
 
     # In place of the optimiser's own methods.
 
@@ -95,14 +92,24 @@ class Corrector:
             return
         given = trainable_variables or self._optimizer._trainable_variables
         # A missing gradient is a zero gradient, which still needs its correction.
-        grads = [
-            ops.zeros(variable.shape, variable.dtype) if each is None else each
-            for each, variable in zip(grads, given, strict=True)
-        ]
+        grads, idle = list(grads), []
+        for index, variable in enumerate(given):
+            if grads[index] is None and (place := self._place_of(variable)) is not None:
+                grads[index] = ops.zeros(variable.shape, dtype_of(variable))
+                is_corrected = ops.any(
+                    self._counts * self._correction[slice(*self._spans[place])] != 0
+                )
+                idle += [(is_corrected, each, each * 1) for each in self._with_slots(variable)]
         starts = ops.cond(self._has_started > 0, lambda: self._starts * 1, self._samples)
         self._starts.assign(starts)
         self._has_started.assign(1)
         self._apply(grads, trainable_variables)
+        for (
+            is_corrected,
+            each,
+            before,
+        ) in idle:  # with no correction, Keras would have left it alone
+            each.assign(ops.where(is_corrected, ops.convert_to_tensor(each), before))
         self._lasts.assign(self._samples())
 
     def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
@@ -121,8 +128,8 @@ class Corrector:
         self._totals.assign_add(ops.stack([counts, gate]))
         joined = draw + gate * self._correction.value
         corrected = [
-            ops.cast(ops.reshape(joined[start:end], each.shape), each.dtype)
-            for (start, end), each in zip(pairwise([0, *self._ends]), self.variables, strict=True)
+            ops.cast(ops.reshape(joined[start:end], each.shape), dtype_of(each))
+            for (start, end), each in zip(self._spans, self.variables, strict=True)
         ]
         if self.foreign_step and self.interferes is None:
             with witnessed(corrected) as witness:
@@ -173,11 +180,12 @@ class Corrector:
             return
         sizes = [math.prod(each.shape) for each in self.variables]
         self._ends, self._places = list(accumulate(sizes)), list(map(sample_places, sizes))
-        is_wide = any(each.dtype == "float64" for each in self.variables)
+        self._spans = list(pairwise([0, *self._ends]))
+        is_wide = any(dtype_of(each) == "float64" for each in self.variables)
         self._dtype = "float64" if is_wide else "float32"
 
         def add(name: str, *shape: int) -> Variable:
-            return self._optimizer.add_variable(shape, dtype=self._dtype, name=f"scaffold_{name}")
+            return self._optimizer.add_variable(shape, dtype=self._dtype, name=PREFIX + name)
 
         self._correction = add("correction", sum(sizes))  # c − c_i
         self._bearing = add("bearing", sum(sizes))  # c_i / ‖c_i‖²
@@ -194,6 +202,20 @@ class Corrector:
             with _outside_the_graph():
                 round.built(self)
 
+    def _place_of(self, variable: Variable) -> int | None:
+        key = self._optimizer._var_key
+        return next(
+            (k for k, each in enumerate(self.variables) if key(each) == key(variable)), None
+        )
+
+    def _with_slots(self, variable: Variable) -> list[Variable]:
+        """A variable, with its moments. An optimiser has a list of each kind, in the same order."""
+        optimizer = self._optimizer
+        index, count = optimizer._get_variable_index(variable), len(optimizer._trainable_variables)
+        lists = (each for name, each in vars(optimizer).items() if "moving_average" not in name)
+        found = (each[index] for each in lists if isinstance(each, list) and len(each) == count)
+        return [each for each in found if hasattr(each, "assign")]
+
     def _samples(self) -> Tensor:
         pairs = zip(self.variables, self._places, strict=True)
         return self._joined([ops.take(ops.reshape(each, (-1,)), places) for each, places in pairs])
@@ -209,10 +231,15 @@ class Corrector:
         return flat
 
 
+def dtype_of(variable: Variable) -> str:
+    """The name of its dtype, also for a raw ``tf.Variable``."""
+    return str(keras.backend.standardize_dtype(variable.dtype))
+
+
 def values_of(variable: Variable) -> NDArray:
     """A variable's values, in at least float32."""
     values = np.asarray(ops.convert_to_numpy(variable))
-    return values.astype(np.float64 if variable.dtype == "float64" else np.float32)
+    return values.astype(np.float64 if dtype_of(variable) == "float64" else np.float32)
 
 
 def _outside_the_graph() -> Any:

@@ -19,7 +19,7 @@ from .._site import notices, pause
 from .._site.index import Index
 from .._site.path import Path
 from .._site.training import Correction, LocalResult
-from .corrector import Corrector, Recorded, Variable, built, current_round, values_of
+from .corrector import Corrector, Recorded, Variable, built, current_round, dtype_of, values_of
 
 _LAST_NAME = "_scaffold_name"  # on a variable, for a model that is kept between rounds
 
@@ -70,7 +70,8 @@ class KerasMatcher:
             if self._has_applied and not self._recorded and self._correction.enabled:
                 raise ScaffoldError(
                     "The Keras optimiser took no step that counts. Check that loss scaling does "
-                    "not skip every step, and that a round has enough batches to accumulate."
+                    "not skip every step, and that a round has enough batches to accumulate. "
+                    + notices.WRITE_BACK
                 )
         finally:
             pause.listeners.remove(self._follow_pause)
@@ -107,7 +108,7 @@ class KerasMatcher:
             steps=max(each.steps for each in trained.values()),
             mean_gradient=means if correction.enabled else {},
             start={
-                k: cast_like(as_held(x[k], each.variable.dtype), x[k])
+                k: cast_like(as_held(x[k], dtype_of(each.variable)), x[k])
                 for k, each in trained.items()
             },
             end={name: returned[name] for name in trained},
@@ -143,7 +144,11 @@ class KerasMatcher:
             name = getattr(variable, _LAST_NAME, None)
             return [name] if name in free and model[name].shape == tuple(variable.shape) else []
 
-        for guess in by_values, by_last_name, lambda variable: by_shape[tuple(variable.shape)]:
+        def by_order(variable: Variable) -> list[str]:
+            stays_here = getattr(variable, _LAST_NAME, "") is None
+            return [] if stays_here else by_shape[tuple(variable.shape)]
+
+        for guess in by_values, by_last_name, by_order:
             for variable in (each for each in variables if id(each) not in self._given):
                 if (found := next((k for k in guess(variable) if k in free), None)) is not None:
                     self._given[id(variable)] = found
@@ -152,15 +157,16 @@ class KerasMatcher:
 
     def _starting_as(self, variable: Variable, start: NDArray) -> list[str]:
         """The received arrays whose `sample` is this one."""
-        return self._received.sampled_as(start, tuple(variable.shape), variable.dtype)
+        return self._received.sampled_as(start, tuple(variable.shape), dtype_of(variable))
 
     def _named(self, returned: Arrays) -> dict[str, _Trained]:
         """Each trained variable under the name that its start and its end bear out."""
         named: dict[str, _Trained] = {}
-        by_end = Index(returned)
-        for each in self._trained():
+        by_end, trained = Index(returned), self._trained()
+        found = (by_end.equal_to(values_of(k.variable), dtype_of(k.variable)) for k in trained)
+        # Those that were returned choose first: one that stays at the site may start like them.
+        for each, equals in sorted(zip(trained, found, strict=True), key=lambda pair: not pair[1]):
             variable, given = each.variable, self._given[id(each.variable)]
-            equals = by_end.equal_to(values_of(variable), variable.dtype)
             ends = equals.names if equals else {}
             starts = [k for path in each.paths for k in self._starting_as(variable, path[0])]
             free = [name for name in starts if name not in named]
@@ -169,9 +175,9 @@ class KerasMatcher:
             self._check(given, name)
             if name is None and ends:
                 self._correction.note(notices.changed_before_a_step(sorted(ends)))
+            setattr(variable, _LAST_NAME, name)
             if name is not None:
                 named[name] = each
-                setattr(variable, _LAST_NAME, name)
                 if not each.ends_at(returned[name]):
                     self._correction.note(notices.ALTERED)
         return named

@@ -37,6 +37,10 @@ OMITTED = (
     "correct_gradients got an array in some steps and not in others. For a step in which it has "
     "no gradient, give None, and apply what comes back."
 )
+WRITE_BACK = (
+    "After stateless_apply, assign the optimiser's new state to its variables, as they hold the "
+    "control."
+)
 
 
 def foreign_step(optimizer: str) -> str:

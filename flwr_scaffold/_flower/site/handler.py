@@ -17,6 +17,7 @@ from ..._core.layout import is_positional, may_become
 from ..._core.names import find
 from ..._site.gradients import GradientCorrector, OnHost
 from ..._site.imports import when_imported
+from ..._site.notices import WRITE_BACK
 from ..._site.pause import is_paused
 from ..._site.training import Correction, LocalResult
 from ..wire import compatibility, packets
@@ -25,8 +26,9 @@ _active: ContextVar[GradientCorrector] = ContextVar("corrector")
 
 # What to do, for each library that a handler which corrected nothing may have trained with.
 _REMEDIES = {
-    "keras": "With Keras, use model.compile(corrected(optimizer), ...), from flwr_scaffold.keras.",
-    "fastai": "With fastai, add a callback that calls correct_gradients.",
+    "keras": "With Keras, use model.compile(corrected(optimizer), ...), from flwr_scaffold.keras. "
+    + WRITE_BACK,
+    "fastai": "With fastai, add the callback Corrected(), from flwr_scaffold.fastai.",
     "torch": "With torch, load the received arrays, and step a torch optimiser on them in the "
     "handler's own thread and process.",
     "sklearn": "scikit-learn's solvers give no gradients, so nothing in them can be corrected: see "
@@ -76,7 +78,11 @@ def train(
     with correction.discarding_on_error():
         with _correcting(correction) as correctors:
             reply = handler(_as_fedavg_sends_it(message, len(correction.model)))
-        if (arrays := _arrays_in(reply, message)) is None:
+        try:
+            arrays = _arrays_in(reply, message)
+        except ValueError as error:
+            raise ScaffoldError(f"The handler's reply cannot be read: {error}.") from error
+        if arrays is None:
             return reply, None
         returned = _aligned(arrays, correction.model)
         if len(used := [each for each in correctors if each.stepped]) > 1:

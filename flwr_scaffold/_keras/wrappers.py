@@ -1,0 +1,53 @@
+"""Finding the optimisers that step inside one, and keeping our variables out of saved files."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from .corrector import PREFIX, Corrector, Variable
+
+
+def correct(optimizer: Any) -> None:
+    """Attach a `Corrector` to each optimiser in this one that updates variables itself."""
+    if "save_own_variables" in vars(optimizer):
+        return
+    if hasattr(optimizer, "inner_optimizer"):  # it gets the true gradients, and only finite ones
+        correct(optimizer.inner_optimizer)
+    elif hasattr(optimizer, "optimizers"):
+        _correct_each(optimizer)
+    else:
+        Corrector(optimizer)
+    optimizer.save_own_variables = partial(_save, optimizer)
+    optimizer.load_own_variables = partial(_load, optimizer, optimizer.load_own_variables)
+
+
+def _correct_each(several: Any) -> None:
+    """A `MultiOptimizer` may learn of its optimisers only as it is built."""
+    build = several.build
+
+    def build_and_correct(variables: Sequence[Variable]) -> None:
+        build(variables)
+        for each in several.optimizers:
+            correct(each)
+
+    several.build = build_and_correct
+    for each in several.optimizers:
+        correct(each)
+
+
+def _theirs(optimizer: Any) -> list[Variable]:
+    return [each for each in optimizer.variables if not each.name.startswith(PREFIX)]
+
+
+def _save(optimizer: Any, store: Any) -> None:
+    """Save what a plain optimiser would, so that one can load it."""
+    for index, variable in enumerate(_theirs(optimizer)):
+        store[str(index)] = variable.numpy()
+
+
+def _load(optimizer: Any, load_all: Any, store: Any) -> None:
+    if len(store.keys()) != len(variables := _theirs(optimizer)):
+        load_all(store)  # Keras warns, unless the file is of a release that saved ours too
+        return
+    for index, variable in enumerate(variables):
+        variable.assign(store[str(index)])
