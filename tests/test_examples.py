@@ -1,6 +1,7 @@
 """The examples' own apps, in this process. `test_engines.py` has them under `flwr run`."""
 
 import json
+import math
 import random
 import re
 import shutil
@@ -17,9 +18,12 @@ import tokenizers
 import torch
 import transformers
 from flwr.cli.build import build
+from opacus.accountants import RDPAccountant
 
+from examples.broken import demo as broken
 from examples.fashion.fashion import data
 from examples.lora.lora_app import texts
+from examples.private.private import task as private
 from examples.slow import demo as slow
 
 from .federation import Federation, train
@@ -130,8 +134,34 @@ def test_lora_moves_its_adapters_only_and_learns(tmp_path):
         name for *_, each in federation.sent for name in each.get("names", {}).get("model", [])
     }
     assert len(names) == 2 and all("lora_" in name for name in names)
-    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    words = torch.tensor([tokenizer.encode(lines[0]).ids])
-    with tuned.disable_adapter():
-        before = tuned(words, labels=words).loss
-    assert tuned(words, labels=words).loss < before
+    words, losses = torch.tensor([tokenizer.encode(lines[0]).ids]), []
+    for folder in "adapter", "adapter/site-0":
+        model = transformers.AutoModelForCausalLM.from_pretrained(base)
+        before = model(words, labels=words).loss
+        losses.append(
+            peft.PeftModel.from_pretrained(model, tmp_path / folder)(words, labels=words).loss
+        )
+    assert losses[1] < losses[0] < before
+
+
+def test_the_private_run_stops_within_every_budget_also_across_a_resume(tmp_path, capsys):
+    for rounds in 2, 100, 101:
+        load("private", budget=2.5, rounds=rounds, output=str(tmp_path))[1]()
+    lines = map(json.loads, (tmp_path / "server/history.jsonl").read_text().splitlines())
+    rounds = sum(line["kind"] == "train" for line in lines)
+
+    def spent(site, rounds):
+        batches, accountant = math.ceil(len(private.load(site, 4)) / 64), RDPAccountant()
+        accountant.history = [(3.0, 1 / batches, 2 * batches * rounds)]
+        return accountant.get_epsilon(1e-5)
+
+    assert rounds > 2 and spent(0, rounds) <= 2.5 < spent(0, rounds + 1)
+    printed = capsys.readouterr().out.splitlines()[-4:]
+    assert printed == [f"Site {k} has spent ε = {spent(k, rounds):.2f} of 2.5." for k in range(4)]
+
+
+def test_with_broken_sites_only_the_limit_learns_every_digit():
+    config = tomllib.loads((EXAMPLES / "broken/pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    config = config["config"] | {"rounds": 12, "sites": 10, "broken-sites": 1}
+    ours, median = (broken.curve(config | {"strategy": k})[-1] for k in ("Scaffold", "FedMedian"))
+    assert ours > 0.8 and ours > median + 0.1

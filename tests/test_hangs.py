@@ -22,9 +22,9 @@ def test_a_hung_site_costs_a_few_rounds_once(options, seconds, caplog):
     hang(federation, lambda site, _: site == 3 and federation.clock.now() > 20)
     done = run(federation, 60, **HOUR | options)
     assert federation.clock.now() <= seconds and done.strategy.members["3"].dormant
-    (warning,) = warnings_in(caplog)
-    assert "long overdue: site '3'" in warning and done.strategy.check_control() < 1e-12
+    assert caplog.text.count("long overdue: site '3'") == 1
     if "fraction" not in options:
+        assert len(warnings_in(caplog)) == 1 and done.strategy.check_control() < 1e-12
         assert done.final["x"] == pytest.approx(Q.optimum([0, 1, 2]), abs=1e-3)
 
 

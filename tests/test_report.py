@@ -54,7 +54,8 @@ def test_the_command_lists_the_sites_checks_c_and_draws(folder, tmp_path):
 
 
 def test_the_figure_shows_the_history(folder):
-    loss, drift, lag, ratios, attendance = figure_of(folder).axes
+    loss, *_, drift, lag = figure_of(folder).subfigs[0].axes
+    *_, ratios, attendance = figure_of(folder).axes
     assert list(loss.lines[0].get_ydata()) == [1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]
     assert list(drift.lines[0].get_xdata()) == list(lag.lines[0].get_xdata()) == [1, 2, 3, 4]
     assert len(ratios.lines[0].get_ydata()) == 3

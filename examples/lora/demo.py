@@ -20,7 +20,8 @@ def main():
     with Flower(HF_HUB_DISABLE_TELEMETRY="1") as flower:
         print(f"Starting {sites} simulated sites...", flush=True)
         flower.run(APP, config, sites, show("federated evaluation"))
-    print(f"The adapter is in {config['output']}. Load it with peft's AutoPeftModelForCausalLM.")
+    print(f"The shared adapter is in {config['output']}, and each site's own in site-N below it.")
+    print("Load one with PeftModel.from_pretrained(base_model, folder).")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from flwr_scaffold.clientapp import ScaffoldMod
 
 from . import task
 
-app, mod = ClientApp(), ScaffoldMod()
+app = ClientApp()
+mod = ScaffoldMod()
 
 
 @app.train()
