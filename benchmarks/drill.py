@@ -157,16 +157,16 @@ def quorum(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
 
 def uploads(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """A small third site uploads through a slow proxy. Then it dies in the middle of an upload."""
-    config = {"api": api, "quorum": 0.5, "size": 250_000, "sites-per-round": 2}
-    deployment.run(APP, config | {"rounds": 5, "state-dir": str(deployment.home / "two")})
+    config = {"api": api, "quorum": 0.6, "size": 250_000}
+    deployment.run(APP, config | {"rounds": 7, "state-dir": str(deployment.home / "two")})
     usual = np.mean(
-        [line["metrics"]["scaffold/seconds"] for line in history(deployment.home / "two")[1:-1]]
+        [line["metrics"]["scaffold/seconds"] for line in history(deployment.home / "two")[1:]]
     )
 
     proxy, folder = Proxy(deployment.port), deployment.home / "uploads"
     deployment.start_supernode("east", {"site-id": "east", "examples": 0.02}, proxy.port)
-    config |= {"rounds": 99, "sites": 3, "sites-per-round": 3, "state-dir": str(folder)}
-    config |= {"quorum": 0.3, "stop": str(stop := deployment.home / "stop")}
+    config |= {"rounds": 99, "state-dir": str(folder)}
+    config |= {"stop": str(stop := deployment.home / "stop")}
     running = pool.submit(deployment.run, APP, config)
 
     def heard() -> list[int]:
@@ -179,7 +179,7 @@ def uploads(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     until(lambda: proxy.uploaded > before + 300_000, running)
     deployment.kill_supernode("east")
     third = len(history(folder))
-    until(lambda: len(history(folder)) > third + 5, running)
+    until(lambda: len(history(folder)) > third + 3, running)
     stop.touch(), running.result()
 
     seconds = [line["metrics"]["scaffold/seconds"] for line in history(folder)]
