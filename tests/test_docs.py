@@ -10,7 +10,8 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from functools import cache
+from collections import OrderedDict
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -33,10 +34,11 @@ from flwr_scaffold.clientapp import ScaffoldMod
 from .fedavg import fedavg_app
 from .federation import Federation, site_of, train
 from .problems import Quadratic
+from .sites import descend, sgd
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")]
-TUTORIAL = ROOT / "docs/tutorial.md"
+TUTORIAL, PERSONAL = ROOT / "docs/tutorial.md", ROOT / "docs/personal.md"
 Q = Quadratic()
 
 
@@ -44,7 +46,7 @@ def snippets(*languages):
     found = [
         pytest.param(text, id=f"{page.relative_to(ROOT)}:{index}")
         for page in sorted(PAGES)
-        if page != TUTORIAL or "sh" in languages  # its files have a test of their own
+        if page not in (TUTORIAL, PERSONAL) or "sh" in languages  # they have tests of their own
         for index, (language, text) in enumerate(fenced(page))
         if language in languages
     ]
@@ -89,10 +91,11 @@ def make_learner(site):
     return Learner(loaders, model, loss, SGD, lr=0.02)
 
 
-def rows_of(site):
+def rows_of(site, classes=2):
     random = np.random.default_rng(site)
     features = random.normal(site / 2 - 0.75, 0.8, (30, 3))
-    return features, (features @ [1, -1, site / 3] + random.logistic(size=30) > 0).astype(float)
+    scores = features @ [1, -1, site / 3] + random.logistic(size=30)
+    return features, np.digitize(scores, [0, 1.5][: classes - 1])
 
 
 def readers_own_code():
@@ -155,13 +158,16 @@ def test_python_runs(snippet, tmp_path, monkeypatch):
 
     modded = Federation(fedavg_app(fit, "numpy-client", [ScaffoldMod()]), 4)
     if "def estimator_of" in snippet:
-        run = train("numpy-client", modded, {"a": np.zeros((1, 3)), "b": np.zeros(1)}, 40)
-        features, labels = map(np.concatenate, zip(*map(rows_of, range(4)), strict=True))
-        pooled = names["LogisticRegression"](tol=1e-10).fit(features, labels)
-        ours = names["estimator_of"](list(run.final.values()))
-        np.testing.assert_allclose(
-            ours.predict_proba(features), pooled.predict_proba(features), atol=1e-6
-        )
+        for classes, rows in (2, 1), (3, 3):
+            names |= {"CLASSES": classes, "rows_of": partial(rows_of, classes=classes)}
+            run = train("numpy-client", modded, {"a": np.zeros((rows, 3)), "b": np.zeros(rows)}, 40)
+            sites = map(names["rows_of"], range(4))
+            features, labels = map(np.concatenate, zip(*sites, strict=True))
+            pooled = names["LogisticRegression"](tol=1e-10).fit(features, labels)
+            ours = names["estimator_of"](list(run.final.values()))
+            np.testing.assert_allclose(
+                ours.predict_proba(features), pooled.predict_proba(features), atol=1e-6
+            )
     elif "def fit" in snippet:
         assert train("numpy-client", modded, {"a": ZERO}, 16).final["a"] == pytest.approx(
             47 / 15, abs=1e-3
@@ -202,6 +208,38 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
         ours = next(each for each in printed if each[:1] == row[:1])
         assert float(ours[1]) == pytest.approx(float(row[1]), abs=0.01)
     build(folder)
+
+
+def test_both_recipes_for_a_model_at_each_site(tmp_path):
+    """All sites' lines have a slope of 2, but for site 2's and for site 3's training rows."""
+    slopes, inputs = [(2, 2), (2, 2), (3, 3), (1, 2)], torch.tensor([[-1.0], [1.0]])
+
+    def make():
+        body, head = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1)
+        torch.nn.init.ones_(head.weight).requires_grad_(False), torch.nn.init.zeros_(head.bias)
+        return torch.nn.Sequential(OrderedDict(body=body, head=head))
+
+    def error(model, rows):
+        return (model(inputs) - rows).square().mean()
+
+    names = readers_own_code() | {
+        "Net": make,
+        "SITE_FOLDER": tmp_path,
+        "rows_of": lambda context: [
+            k * inputs + site_of(context) for k in slopes[site_of(context)]
+        ],
+        "fit": lambda model, rows: descend(
+            sgd(model.parameters(), 0.2), lambda: error(model, rows)
+        ),
+        "loss_of": lambda *given: error(*given).item(),
+    }
+    exec("\n".join(text for _, text in fenced(PERSONAL)), names)
+    federation = Federation(names["app"], 4, {"rounds": 4})
+    run = train("message", federation, {"weight": ZERO + 1}, 4, fraction_evaluate=1.0)
+    assert run.final["weight"] == pytest.approx(2, abs=1e-3)
+    own = [federation.context(site).state["own model"].to_numpy_ndarrays() for site in range(4)]
+    found = [[slope.item(), bias.item()] for slope, _, bias in own]
+    np.testing.assert_allclose(found, [[2, 0], [2, 1], [3, 2], [2, 3]], atol=0.01)
 
 
 def test_each_message_that_the_manual_explains_is_one_that_the_package_gives():

@@ -1,10 +1,6 @@
 """The server's step, from the cohort's mean update Δ. It never touches the controls.
 
-plain       x += η_g·Δ
-momentum    v = βv + Δ;  x += η_g(Δ + βv).  Sites get x, and users x − η_g·βv.
-"auto"      the same at β = 0.9, with v scaled down so that ‖βv‖ ≤ (√(mean ‖y − x‖²) − ‖Δ‖) / 2
-Adam        m = 0.9m + 0.1Δ;  s = 0.99s + 0.01Δ²;  x += η_g·m/(√s + 1e-3)
-average     after step r = 1, 2, ...:  x̄ += 9/(r + 8) · (the users' model − x̄)
+`docs/algorithm.md` has its equations, in the letters that are used here.
 """
 
 import math
