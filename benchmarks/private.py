@@ -25,9 +25,9 @@ MODELS = {  # each with the server's options, and the local steps to try
     "linear": (
         lambda: nn.Sequential(nn.Flatten(), nn.Linear(196, 10)),
         {"average": True},
-        (0.3, 1, 3),
+        (3, 10, 30),
     ),
-    "network": (small, RECIPE, (0.1, 0.3, 1)),
+    "network": (small, RECIPE, (1, 2, 4)),
 }
 METHODS = {"fedavg": {"controls": False}, "scaffold": {}, "unguarded": {"guard": False}}
 
