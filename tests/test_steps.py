@@ -345,7 +345,7 @@ def test_a_matrix_that_changes_with_no_control_is_named_and_a_mask_is_not(option
     assert caplog.messages.count(line) == 1
 
 
-def test_sites_in_threads_lose_no_reply():
+def test_sites_in_threads_lose_no_reply(caplog):
     def final(_):
         return federate(lambda p, ours, site, _: descend(ours, lambda: loss(p["x"], site)), X, 3)
 
@@ -353,9 +353,10 @@ def test_sites_in_threads_lose_no_reply():
     sys.setswitchinterval(1e-6)
     try:
         with ThreadPoolExecutor(4) as pool:
-            assert [run.final["x"] for run in pool.map(final, range(4))] == [expected("mod")] * 4
+            runs = list(pool.map(final, range(4)))
     finally:
         sys.setswitchinterval(interval)
+    assert warnings_in(caplog) == [] and [run.final["x"] for run in runs] == [expected("mod")] * 4
 
 
 def test_a_gradient_that_a_graph_writes_in_place_is_corrected_in_every_round():

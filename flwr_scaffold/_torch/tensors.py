@@ -1,5 +1,6 @@
 """Between torch's tensors and NumPy's arrays."""
 
+import threading
 import warnings
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ Parameters = dict[str, torch.Tensor]
 Count = float | torch.Tensor  # a tensor where the host would have to wait for a device
 
 _LONGEST_DOT = 2**30  # values
+_filters = threading.Lock()  # two threads that change them at once can leave all warnings off
 _MARKS_OF_A_SHARD = "device_mesh", "_fsdp_flattened", "_is_flat_param", "ds_id"
 
 
@@ -33,7 +35,7 @@ def to_arrays(names: Iterable[str], tensors: Iterable[torch.Tensor]) -> Arrays:
 
 def to_tensor(array: NDArray) -> torch.Tensor:
     """An array as a tensor in the same memory, which may be a message's. Only read it."""
-    with warnings.catch_warnings(action="ignore"):
+    with _filters, warnings.catch_warnings(action="ignore"):
         return torch.from_numpy(array)
 
 
