@@ -39,6 +39,13 @@ def test_the_last_round_does_not_wait_for_a_hung_site():
     assert series(run(federation, 5, **HOUR), "seconds") == [1, 1, 1, 1, 3]
 
 
+def test_a_slow_site_may_hang_in_its_first_evaluation():
+    federation = timed({3: 10})
+    hang(federation, lambda site, sent: site == 3 and sent.metadata.message_type == "evaluate")
+    done = run(federation, 4, fraction_evaluate=1.0, **HOUR)
+    assert federation.clock.now() == done.total("seconds") + 3 * 10
+
+
 def test_a_reply_that_comes_after_all_gives_its_control_and_no_update():
     problem = Quadratic(sites=2, centres=(4, -2), curvatures=(1, 3))
     federation = timed(lambda site: 7 if site and federation.clock.now() == 1 else 1, problem)

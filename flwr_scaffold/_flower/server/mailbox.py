@@ -38,7 +38,8 @@ class Mailbox:
         self.grid, self.clock, self._pulls = grid, clock_of(grid), pulls_from(grid)
         self.errands: dict[str, Errand] = {}  # by message id, in the order of sending
         self._held: dict[str, _Held] = {}
-        self._longest: defaultdict[int, dict[Task, float]] = defaultdict(dict)  # replies, by node
+        # The seconds of the longest reply to each task: by node, and under None of any node.
+        self._longest: defaultdict[int | None, dict[Task, float]] = defaultdict(dict)
         self._largest = 1  # message, in bytes
 
     def push(self, messages: Iterable[Message], task: Task, server_round: int) -> None:
@@ -49,10 +50,9 @@ class Mailbox:
                 self._largest = max(self._largest, packets.size(message.content))
                 self._limit_life(message)
                 node = message.metadata.dst_node_id
-                longest = self._longest[node]
-                usual = max(longest.values()) if task in longest else math.inf
+                longest = self._longest_reply(node, task)
                 for key in filter(None, self.grid.push_messages([message])):
-                    pushed.append(Errand(node, task, server_round, self.clock.now(), usual))
+                    pushed.append(Errand(node, task, server_round, self.clock.now(), longest))
                     self.errands[key] = pushed[-1]
         deadline = self.clock.now() + self._timeout
         for errand in pushed:
@@ -126,6 +126,12 @@ class Mailbox:
     def _disk(self) -> Scratch:
         return Scratch()
 
+    def _longest_reply(self, node: int, task: Task) -> float:
+        """Of a node that has trained. Before its first evaluation, any other node's counts too."""
+        own = self._longest[node]
+        of_task = own.get(task, self._longest[None].get(task, math.inf))
+        return max(of_task, *own.values()) if "train" in own else math.inf
+
     def _limit_life(self, message: Message) -> None:
         """Let a SuperNode skip what we have given up on. A reply expires too, hence the slack."""
         if (about := message.metadata).ttl == DEFAULT_TTL:
@@ -138,8 +144,8 @@ class Mailbox:
             errand = self.errands.get(key := reply.metadata.reply_to_message_id)
             if errand and not reply.has_error():
                 errand.took = max(self.clock.now() - errand.sent, self.clock.resolution)
-                longest = self._longest[errand.node]
-                longest[errand.task] = max(longest.get(errand.task, 0), errand.took)
+                for longest in self._longest[errand.node], self._longest[None]:
+                    longest[errand.task] = max(longest.get(errand.task, 0), errand.took)
             yield key, reply
             del reply
 

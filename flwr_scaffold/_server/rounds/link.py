@@ -38,7 +38,7 @@ class Errand:
     task: Task
     round: int
     sent: float
-    longest: float  # of the node's earlier replies, in seconds; infinite if it is new to the task
+    longest: float  # of the node's earlier replies, in seconds; infinite if they tell nothing
     deadline: float = math.inf
     took: float | None = None  # once a reply has come that is no error
 
