@@ -223,7 +223,9 @@ class InProcessGrid(Grid):
             return 0.0
         seconds: object = self._seconds_of(site)
         if not (isinstance(seconds, Real) and 0 <= float(seconds) < math.inf):
-            raise ValueError(f"seconds must be 0 or more, and site {site!r} has {seconds!r}.")
+            raise ValueError(
+                f"seconds must be finite and 0 or more, and site {site!r} has {seconds!r}."
+            )
         return float(seconds)
 
     def _answer(self, message: Message) -> Message | None:

@@ -237,7 +237,9 @@ def test_both_recipes_for_a_model_at_each_site(tmp_path):
     federation = Federation(names["app"], 4, {"rounds": 4})
     run = train("message", federation, {"weight": ZERO + 1}, 4, fraction_evaluate=1.0)
     assert run.final["weight"] == pytest.approx(2, abs=1e-3)
-    own = [federation.context(site).state["own model"].to_numpy_ndarrays() for site in range(4)]
+    own = [
+        torch.load(tmp_path / f"model-{site}.pt", weights_only=True).values() for site in range(4)
+    ]
     found = [[slope.item(), bias.item()] for slope, _, bias in own]
     np.testing.assert_allclose(found, [[2, 0], [2, 1], [3, 2], [2, 3]], atol=0.01)
 

@@ -5,6 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from flwr_scaffold._report.stored import StoredRun
+
 from .clocked import Q, hang, run, series, timed, with_statistics
 from .federation import Federation, after, header, train, warnings_in
 from .problems import Quadratic
@@ -26,6 +28,12 @@ def test_a_hung_site_costs_a_few_rounds_once(options, seconds, caplog):
     if "fraction" not in options:
         assert len(warnings_in(caplog)) == 1 and done.strategy.check_control() < 1e-12
         assert done.final["x"] == pytest.approx(Q.optimum([0, 1, 2]), abs=1e-3)
+
+
+def test_the_report_does_not_count_evaluations_without_a_dormant_site(tmp_path):
+    federation = hang(timed(1), lambda site, sent: site == 3 and header(sent).get("round") == 3)
+    run(federation, 9, fraction_evaluate=1.0, state_dir=tmp_path, **HOUR)
+    assert StoredRun.read(tmp_path).partial_evaluations("federated") >= set(range(3, 10))
 
 
 def test_a_site_that_never_answered_costs_one_timeout():

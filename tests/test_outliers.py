@@ -113,9 +113,7 @@ def test_with_no_fault_problem_q_ends_at_its_optimum(caplog):
 def test_a_site_in_other_units_is_left_out(options):
     app = OtherUnits().in_numpy(options.get("api", "message")).app
     connect = Federation(app, 4, seconds={2: 2})
-    lone = "fraction" in options  # its first rounds need company to be weighed against
-    fewer = after({1: lambda run: lone and setattr(run.strategy, "fraction_train", 0.25)})
-    run = limited(connect, 120 if lone else 45, fewer, **options | {"fraction": 1.0})
+    run = limited(connect, 120 if "fraction" in options else 45, **options)
     assert run.final["x"] == pytest.approx(OTHERS, abs=1e-3)
     assert run.strategy.members["0"].trust == 0 and run.strategy.check_control() < 1e-12
 
@@ -171,6 +169,24 @@ def test_with_no_limit_a_broken_site_is_named_once_and_shown(caplog, tmp_path, c
     assert main(["report", str(tmp_path / "a"), "--output", str(tmp_path / "figure.png")]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert rows[1][-2:] == ["top", "ratio"] and float(rows[2][-1]) >= round(ratio)
+
+
+@pytest.mark.parametrize("options", [{"fraction": 0.25}, {"quorum": 0.25}], ids=str)
+def test_the_first_round_has_enough_replies_to_weigh(options, caplog):
+    federation = Federation(OtherUnits().in_numpy("message").app, 4, seconds=[1, 2, 3, 4])
+    run = limited(federation, 3, **options)
+    assert run.metrics[1]["scaffold/accepted"] == 3 and "could not weigh" not in caplog.text
+    assert all(abs(each["x"]) < 5 for each in run.models.values())
+
+
+def test_a_late_reply_is_held_to_the_sizes_of_its_own_round():
+    def fit(site, number, arrays):
+        correct_gradients([np.ones(1)])
+        return {"x": arrays[0] + 0.4**number}, 1
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 6, seconds={0: 5})
+    run = limited(federation, 6, quorum=0.8)
+    assert run.total("late") and not run.total("outliers")
 
 
 def test_two_sites_cannot_be_weighed_and_it_says_so(caplog):
@@ -254,4 +270,4 @@ def test_a_site_that_often_counts_in_part_is_named_once(caplog):
     start = START | {"mean": np.zeros(1)}
     train("message", scripted([1, 1, 6]), start, 7, outlier_limit=4)
     (warning,) = warnings_in(caplog)
-    assert "Site '2' often counts in part: its reply is 6.0 times" in warning
+    assert "Site '2' counts in part: its reply is 6.0 times" in warning

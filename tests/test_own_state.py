@@ -92,12 +92,13 @@ def test_it_outlasts_a_restart(form, same_node_id, tmp_path, caplog):
     assert ("sits this message out" in caplog.text) == sits_out
 
 
+@pytest.mark.parametrize("has_folders", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_without_a_folder_its_loss_is_warned_of_once(form, tmp_path, caplog):
-    sites = Counting(form, None)
-    sites.run(3, state_dir=tmp_path, fraction=0.75)
+def test_without_its_folder_its_loss_is_warned_of_once(form, has_folders, tmp_path, caplog):
+    first, second = (Counting(form, tmp_path / name if has_folders else None) for name in "ab")
+    first.run(3, state_dir=tmp_path / "server", fraction=0.75, seed=1)
     assert "started afresh" not in caplog.text
-    sites.run(6, state_dir=tmp_path)
+    second.run(6, state_dir=tmp_path / "server")
     assert caplog.text.count("Site '0': Context.state was emptied") == 1
 
 

@@ -402,6 +402,7 @@ def test_sites_without_test_rows_do_not_make_the_quorum(caplog):
     done = run(timed({3: 3}, rows=[0, 0, 0, 10]), 5, fraction_evaluate=1.0)
     assert [each["site"] for each in done.evaluations.values()] == [3] * 5
     (warning,) = warnings_in(caplog)
+    assert [each["scaffold/evaluated-share"] for each in done.evaluations.values()] == [1] * 5
     assert "Evaluation waits for busy sites" in warning and not done.total("missed")
 
 
@@ -429,3 +430,9 @@ def test_a_fixed_momentum_is_warned_of_and_the_alarm_names_the_quorum(caplog):
 def test_a_timeout_is_a_number_of_seconds(timeout):
     with pytest.raises(ValueError, match="timeout must be a number"):
         run(timed(1), 1, timeout=timeout)
+
+
+def test_an_evaluation_that_fails_names_its_site_once(caplog):
+    run(timed(1, rows=[1, 1, 1]), 3, quorum=1.0, fraction_evaluate=1.0)
+    (warning,) = warnings_in(caplog)
+    assert "Evaluation failed at site '3'" in warning and "IndexError" in warning

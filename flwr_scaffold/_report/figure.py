@@ -97,7 +97,7 @@ def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: st
         axes.plot(list(whole), list(whole.values()), ".-", color=f"C{index}", markersize=size)
         if partial:
             heights = [series[number] for number in partial]
-            axes.plot(partial, heights, ":", color=f"C{index}", label="without the slow sites")
+            axes.plot(partial, heights, ":", color=f"C{index}", label="without some sites")
             axes.legend(fontsize="small")
     values = [value for series in everything for value in finite(series)]
     if not values:

@@ -49,9 +49,11 @@ class StoredRun:
         return found
 
     def partial_evaluations(self, kind: str) -> set[int]:
-        """The rounds in which a quorum left sites out. Only federated evaluations have any."""
+        """The rounds that left slow or dormant sites out. Only federated evaluations have any."""
         shares = self.series(kind, "scaffold/evaluated-share")
-        return {number for number, share in shares.items() if share < 1 - 1e-9}
+        dormant = self.series("train", "scaffold/dormant") if kind == "federated" else {}
+        evaluated = {line.round for line in self.lines if line.kind == kind}
+        return {k for k in evaluated if shares.get(k, 1) < 1 - 1e-9 or dormant.get(k)}
 
     def by_site(self, kind: str, metric: str) -> dict[str, float]:
         """Each site's latest value."""

@@ -232,9 +232,10 @@ class Run(ABC, Generic[C]):
 
     def share_of(self, nodes: Collection[int]) -> float:
         """The part of the weight of the members, dormant ones aside, that these nodes speak for."""
-        members = self.state.members.sites
+        members = self.state.members
         shares = self.state.shares().items()
-        return math.fsum(share for site, share in shares if members[site].node in nodes)
+        covered = {*nodes, *members.lacking_examples}  # those have nothing to add
+        return math.fsum(share for site, share in shares if members.sites[site].node in covered)
 
     def note_config(self, number: int, config: Mapping[str, Any]) -> None:
         """Keep digests of a round's config. If the checkpoint has that round, say what differs."""

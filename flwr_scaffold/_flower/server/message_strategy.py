@@ -17,13 +17,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from ..._core.algorithm import NDArray
-from ..._core.errors import ScaffoldError, logger
+from ..._core.errors import ScaffoldError, logger, naming, printable
 from ..._server.reported.report import Report
 from ..._server.rounds.quorum import needed
 from ..._server.run import Run
 from ..._server.settings import check_sampling
 from ..wire import packets
-from ..wire.compatibility import refuse_rewriters, rounds_planned
+from ..wire.compatibility import cause_of, refuse_rewriters, rounds_planned
 from .grid_link import GridLink
 from .mailbox import Mailbox
 from .secagg import SecureGridLink
@@ -104,6 +104,10 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         replies = list(replies)
+        for reply in filter(Message.has_error, replies):  # Flower names no site, and only informs
+            site = self._run.state.members.site_at(reply.metadata.src_node_id)
+            cause = printable(cause_of(reply.error.reason))
+            self._run.log.warn_once(f"Evaluation failed at {naming([site])}: {cause}", key=cause)
         if replies and not any(map(self._says_something, replies)):
             self._run.log.warn_once(NO_EXAMPLES)
         return super().aggregate_evaluate(server_round, filter(self._says_something, replies))

@@ -13,11 +13,18 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
 from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import logger
-from ..._core.messages import MOST_NOTICES, Instruction, Reply, TrainInstruction, TrainReply
+from ..._core.messages import (
+    MOST_NOTICES,
+    EnrolInstruction,
+    Instruction,
+    Reply,
+    TrainInstruction,
+    TrainReply,
+)
 from ..wire.compatibility import SECAGG_STATE
 from .store import KEY, StateDir, site_folder, site_id
 
-_MARK = f"{KEY}.own"
+_MARK, _TRAINED = f"{KEY}.own", f"{KEY}.trained"
 _KINDS: dict[str, Any] = {"arrays": ArrayRecord, "config": ConfigRecord, "metrics": MetricRecord}
 
 SITS_OUT = (
@@ -26,7 +33,8 @@ SITS_OUT = (
 )
 _STARTED_AFRESH = (
     "Context.state was emptied in the middle of the run, so what the handlers keep there, such as "
-    "a privacy accountant or a personal head, has started afresh. Give the site a state_dir."
+    "a privacy accountant or a personal head, has started afresh. Give the site a state_dir that "
+    "lasts."
 )
 
 
@@ -37,7 +45,7 @@ class OwnState:
         self, context: Context, state_dir: StateDir, instruction: Instruction | None = None
     ) -> None:
         self._context, self._instruction = context, instruction
-        self._was_empty = not any(key.startswith(KEY) for key in context.state)
+        self._is_blank = not any(key.startswith(KEY) and key != _MARK for key in context.state)
         series = _series(context, state_dir, instruction)
         folder = series and site_folder(context, state_dir, series)
         self._path = folder / "own.safetensors" if folder else None
@@ -56,21 +64,33 @@ class OwnState:
         self._leave_mark(str(self._stored))
 
     def save(self, reply: Reply | None = None) -> None:
-        """Store the records, before the `reply` leaves. With no folder, tell it of any loss."""
-        if not ((records := self._records()) or self._stored):
-            return
-        if self._path:
+        """Store the records, before the `reply` leaves, and tell it if they have been lost."""
+        records, asked = self._records(), self._instruction
+        if self._path and (records or self._stored):
             text, data = _encode(records)
             if (checksum := storage.digest(storage.flatten({"bytes": data}), text)) != self._stored:
                 storage.sweep(self._path.parent)
                 storage.write(self._path, {"bytes": data}, text, durable=True)
             self._leave_mark(checksum)
-        elif isinstance(asked := self._instruction, TrainInstruction):
-            self._leave_mark("")
-            if self._was_empty and asked.version and asked.round > 1:  # it has trained before
-                logger.warning("Site %r: %s", site_id(self._context), _STARTED_AFRESH)
-                if isinstance(reply, TrainReply):
-                    reply.notices = [_STARTED_AFRESH, *reply.notices][:MOST_NOTICES]
+        if isinstance(asked, EnrolInstruction) and asked.init:  # the server counts that as training
+            self._note_training()
+        if not isinstance(asked, TrainInstruction):
+            return
+        is_first_here = self._note_training() and self._is_blank
+        if records:
+            self._context.state[_TRAINED] = ConfigRecord()
+        if records and is_first_here and asked.version and asked.round > 1:
+            logger.warning("Site %r: %s", site_id(self._context), _STARTED_AFRESH)
+            if isinstance(reply, TrainReply):
+                reply.notices = [_STARTED_AFRESH, *reply.notices][:MOST_NOTICES]
+
+    def _note_training(self) -> bool:
+        """Leave a trace of this run in the folder. Return whether there was none."""
+        if not self._path:
+            return True
+        if is_new := not (trace := self._path.with_name("trained.safetensors")).exists():
+            storage.write(trace, {}, durable=True)
+        return is_new
 
     def _records(self) -> dict[str, Any]:
         state = self._context.state

@@ -1,6 +1,6 @@
 """The server's log: one line for each round, and each fault once, for all its sites together."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,9 +12,10 @@ from ..state import State
 from . import history
 from .report import NOTICE, Fault, Report
 
-_OFTEN = 5  # replies; the first few of a sound site may well be large
+_SUSPECT = 10  # times the usual size. A sound site may pass that once, and by less than twice.
+_MOST_LOST = 0.9  # of a reply, without a word: a sound site's first may well be large
 _MEND = "Check its learning rate, its loss and its data's units."
-_LEAVE_OUT = "To go on without it meanwhile, give the strategy outlier_limit=5, or retire() it."
+_LEAVE_OUT = "It may have spoilt the model already. A new run with outlier_limit=5 leaves it out."
 _RAISE = "If it is sound, raise outlier_limit."
 
 
@@ -25,10 +26,10 @@ class Log:
         self._said: set[int] = set()  # hashes
         self._guarded: bool | None = None
         self._left_out: set[str] = set()
-        self._in_part: Counter[str] = Counter()
+        self._lost: defaultdict[str, float] = defaultdict(float)  # trust, in all its replies
 
-    def warn_once(self, text: str) -> None:
-        if self._is_new(text):
+    def warn_once(self, text: str, key: str | None = None) -> None:
+        if self._is_new(key or text):
             logger.warning("%s", text)
 
     def faults(self, report: Report) -> None:
@@ -45,7 +46,10 @@ class Log:
         """Say which site looks broken, when it is left out, and when it is back."""
         for site, verdict in report.verdicts.items():
             size = f"its reply is {verdict.ratio:,.1f} times the usual size"
-            if verdict.is_suspect and self._is_new(f"suspect {site}"):
+            is_suspect = verdict.excess > _SUSPECT and (
+                verdict.excess > 2 * _SUSPECT or not self._is_new(f"large {site}")
+            )
+            if is_suspect and self._is_new(f"suspect {site}"):
                 logger.warning("Site %r looks broken: %s. %s %s", site, size, _MEND, _LEAVE_OUT)
             elif not verdict.trust and site not in self._left_out:
                 self._left_out.add(site)
@@ -54,11 +58,9 @@ class Log:
                 self._left_out.remove(site)
                 logger.info("Site %r is back, and counts in full.", site)
             elif 0 < verdict.trust < 1:
-                self._in_part[site] += 1
-                if self._in_part[site] == _OFTEN:
-                    logger.warning(
-                        "Site %r often counts in part: %s. %s %s", site, size, _MEND, _RAISE
-                    )
+                self._lost[site] += 1 - verdict.trust
+                if self._lost[site] > _MOST_LOST and self._is_new(f"in part {site}"):
+                    logger.warning("Site %r counts in part: %s. %s %s", site, size, _MEND, _RAISE)
 
     def coverage(self, state: State[Any], report: Report) -> None:
         """Say once how much of the model is corrected, and name each matrix that is not."""
@@ -80,12 +82,10 @@ class Log:
     ) -> None:
         """The round's sites, drift, bytes and seconds, and then the sites' own metrics."""
         found, accepted = report.readings, len(report.accepted)
-        notes = [
-            f"{found[k]} {k}"
-            for k in ("late", "busy", "repaired", "dormant", "outliers")
-            if found[k]
-        ]
+        notes = [f"{found[k]} {k}" for k in ("late", "busy", "repaired", "dormant") if found[k]]
         notes += [f"missed {naming(report.missed)}"] if report.missed else []
+        outliers = [site for site, verdict in report.verdicts.items() if verdict.trust < 1]
+        notes += [f"distrusted {naming(outliers)}"] if outliers else []
         parts = [f"{accepted} site{'s' * (accepted != 1)}" + f" ({', '.join(notes)})" * bool(notes)]
         parts += [f"drift {found['client-drift']:.3g}"] if "client-drift" in found else []
         parts += [f"{_size(found['bytes-sent'])} down", f"{_size(found['bytes-received'])} up"]

@@ -160,7 +160,7 @@ class Enrolment:
         """A broken site's first control must not reach the others either."""
         if ledger := self._ledger:
             new = {site: entry for site, entry in ledger.entries.items() if site not in known}
-            for site, verdict in judge(new, self._state, report).items() if new else []:
+            for site, verdict in judge(new, self._state, report, {})[0].items() if new else []:
                 ledger.reweigh(site, trust=verdict.trust, balance=1.0)
             ledger.resum_if_imprecise()
 

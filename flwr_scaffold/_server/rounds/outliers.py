@@ -1,16 +1,30 @@
 """Weighing replies against a run's ledger, in a round or in the warm start."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
-from .weigh import ENOUGH, FEWEST_SITES, Verdict, weigh
+from .weigh import FEWEST_SITES, Sizes, Verdict, weigh
 
 
-def judge(replies: Mapping[str, Entry], state: State[Ledger], report: Report) -> dict[str, Verdict]:
-    """A verdict for each of these new entries."""
+def fewest_replies(state: State[Any]) -> int:
+    """That a round needs. Under a limit, the first must have enough to tell what is usual."""
+    if not state.settings.outlier_limit or len(state.members.sites) < FEWEST_SITES:
+        return 1
+    trained = (each for each in state.controls.entries.values() if each.steps)
+    return FEWEST_SITES if len(list(islice(trained, FEWEST_SITES))) < FEWEST_SITES else 1
+
+
+def judge(
+    replies: Mapping[str, Entry],
+    state: State[Ledger],
+    report: Report,
+    when_asked: Mapping[str, Sizes],
+) -> tuple[dict[str, Verdict], Sizes]:
+    """A verdict for each of these new entries, and the sizes that are usual among them."""
     ledger, members, limit = state.controls, state.members.sites, state.settings.outlier_limit
     others = [site for site, each in ledger.counted().items() if site not in replies]
     others.sort(key=lambda site: (-members[site].last_heard, site))
@@ -19,11 +33,9 @@ def judge(replies: Mapping[str, Entry], state: State[Ledger], report: Report) ->
     earlier = [
         ledger.entries[site] for site in others if ledger.entries[site].steps or not has_trained
     ]
-    verdicts, ledger.largest = weigh(replies, earlier, ledger.largest, limit)
-    if len(replies) + len(earlier) < min(ENOUGH, len(members)):  # too few to accuse one
-        verdicts = {site: replace(each, is_suspect=False) for site, each in verdicts.items()}
+    verdicts, usual, ledger.largest = weigh(replies, earlier, ledger.largest, limit, when_asked)
     report.verdicts |= verdicts
-    if limit and replies and not verdicts:
+    for site in replies if limit and not verdicts else []:
         why = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."
-        report.tell("The outlier_limit could not weigh the reply of {}", min(replies), why)
-    return {site: verdicts.get(site, Verdict()) for site in replies}
+        report.tell("The outlier_limit could not weigh the reply of {}", site, why)
+    return {site: verdicts.get(site, Verdict()) for site in replies}, usual

@@ -21,7 +21,7 @@ from ..stored.scratch import Scratch
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
-from .outliers import judge
+from .outliers import fewest_replies, judge
 from .quorum import Quorum, busy_sites
 from .stand_ins import StandIns
 from .tickets import Broadcast, Sent, Tickets
@@ -66,7 +66,8 @@ class PlainRound(Round[Ledger]):
         beside = members.dormant() if self._quorum and members.awake() else set()
         training = busy_sites(members, (each for each in errands if each.task == "train")) - beside
         due = set(members.due(self.number))
-        places = max(self._size(len((due | training) - beside)), 1) - len(training)
+        size = max(self._size(len((due | training) - beside)), fewest_replies(self._state))
+        places = size - len(training)
         free = sorted(due - busy - beside)
         cohort = self._sample(free, places) if places > 0 else []
         self._chance = len(cohort) / len(free) if free else 1.0
@@ -124,13 +125,13 @@ class PlainRound(Round[Ledger]):
         if state.settings.outlier_limit:  # all sizes must be known before the first fold
             held = {update.reply.site: update for update in map(self.park, updates)}
             entries = {site: self._entry(update, update.drift()) for site, update in held.items()}
-            for site, verdict in judge(entries, state, self.report).items():
+            for site, verdict in self._judge(entries).items():
                 self._fold(held[site], verdict)
         else:
             for update in updates:
                 self._fold(update, Verdict())
                 del update  # or it would stay in memory while the next one arrives
-            judge({site: ledger.entries[site] for site in self.accepted}, state, self.report)
+            self._judge({site: ledger.entries[site] for site in self.accepted})
         self._balance()
         errands, heard = self.link.errands(), set(self.accepted)
         self._busy = busy_sites(state.members, errands)
@@ -140,6 +141,15 @@ class PlainRound(Round[Ledger]):
                 self._give_up(sent)
         self._asked = {}
         ledger.resum_if_imprecise()
+
+    def _judge(self, entries: dict[str, Entry]) -> dict[str, Verdict]:
+        asked = {sent.site: sent.broadcast for sent in self._asked.values()}
+        when_asked = {site: broadcast.usual for site, broadcast in asked.items()}
+        verdicts, usual = judge(entries, self._state, self.report, when_asked)
+        for broadcast in asked.values():
+            if broadcast.round == self.number:
+                broadcast.usual = usual
+        return verdicts
 
     def _fold(self, update: Update, verdict: Verdict) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""

@@ -13,6 +13,7 @@ from typing import Any
 from ..members import Members
 from ..state import State
 from .link import Errand, Task
+from .outliers import fewest_replies
 
 _ROUNDING = 1e-9
 _HUNG = 3  # times a site's longest reply
@@ -43,6 +44,7 @@ class Quorum:
         self._cohort: set[Errand] = set()  # those of them whose replies count here
         self._asked: set[int] = set()  # the cohort's nodes, also once they have answered
         self.usable = 0  # replies
+        self._fewest = fewest_replies(state) if task == "train" else 1
         self._lateness: dict[Errand, float] | None = None  # once it matters
         self._total_lateness = 0.0
         self._in_time: deque[Errand] = deque()  # the first to be overdue comes first
@@ -96,7 +98,9 @@ class Quorum:
         return errand.task == self._task and is_current
 
     def _lacking(self) -> int:
-        return needed(self._state.settings.quorum, len(self._asked)) - self.usable
+        return (
+            max(needed(self._state.settings.quorum, len(self._asked)), self._fewest) - self.usable
+        )
 
     def _must_wait(self) -> bool:
         if self._is_last:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..._core.algorithm import Arrays, is_same, norm
 from ..._core.messages import TrainInstruction
 from ..stored.scratch import Parked, Scratch
+from .weigh import NO_SIZES, Sizes
 
 
 class Broadcast:
@@ -18,6 +19,7 @@ class Broadcast:
         self._x, self._c = instruction.model, instruction.decoded_control()
         self._parked: list[Parked] = []
         self.control_norm = norm(self._c.values())
+        self.usual: Sizes = NO_SIZES  # among the replies of its round, once that has ended
 
     def arrays(self) -> tuple[Arrays, Arrays]:
         """x and c."""

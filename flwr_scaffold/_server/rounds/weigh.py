@@ -15,10 +15,12 @@ from statistics import median
 
 from ..stored.ledger import Entry
 
+Sizes = Sequence[float]  # of an update, a control and a change in the buffers
+
+NO_SIZES = 0.0, 0.0, 0.0
 FEWEST_SITES = 3  # of two, neither is the usual one
-ENOUGH = 5  # replies for a median
+_ENOUGH = 5  # replies for a median
 _LONGEST = 1.5  # times the usual update
-_SUSPECT = 10  # times the largest medians so far
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,24 @@ class Verdict:
     ratio: float = 0.0
     trust: float = 1.0  # the share of its weight
     scale: float = 1.0  # of its y − x
-    is_suspect: bool = False  # no sound run would have such a ratio, early or late
+    excess: float = 0.0  # with no limit: the ratio to the largest medians so far
 
 
 def weigh(
     replies: Mapping[str, Entry],
     earlier: Sequence[Entry],
-    largest: Sequence[float],
+    largest: Sizes,
     limit: float | None,
-) -> tuple[dict[str, Verdict], list[float]]:
-    """Each reply's verdict, and the `largest` medians after this round.
+    when_asked: Mapping[str, Sizes],
+) -> tuple[dict[str, Verdict], Sizes, Sizes]:
+    """Each reply's verdict, this round's usual sizes, and the `largest` medians after it.
 
-    The other sites' `earlier` replies, latest first, fill up a small round.
+    The other sites' `earlier` replies, latest first, fill up a small round. A late reply may be as
+    large as was usual `when_asked`, since sizes shrink as a run settles.
     """
-    peers = [*replies.values(), *earlier[: max(ENOUGH - len(replies), 0)]]
+    peers = [*replies.values(), *earlier[: max(_ENOUGH - len(replies), 0)]]
     if len(peers) < FEWEST_SITES or not replies:
-        return {}, list(largest)
+        return {}, NO_SIZES, largest
     steps = median(each.steps for each in peers) or 1
     weight = median(each.weight for each in peers)
 
@@ -54,19 +58,20 @@ def weigh(
     largest = [max(pair) for pair in zip(medians, largest, strict=True)]
     usual = [max(now, most / 10) for now, most in zip(medians, largest, strict=True)]
 
-    def ratio(entry: Entry, units: Sequence[float]) -> float:
+    def ratio(entry: Entry, units: Sizes) -> float:
         ratios = (size / unit for size, unit in zip(sizes(entry), units, strict=True) if unit)
         return max(ratios, default=0.0) * min(1, entry.weight / weight)
 
-    def verdict(entry: Entry) -> Verdict:
-        found = ratio(entry, usual)
+    def verdict(site: str, entry: Entry) -> Verdict:
+        units = list(map(max, usual, when_asked.get(site, NO_SIZES)))
+        found = ratio(entry, units)
         if limit is None:
-            return Verdict(found, is_suspect=ratio(entry, largest) > _SUSPECT)
-        move, longest = sizes(entry)[0], _LONGEST * usual[0]
+            return Verdict(found, excess=ratio(entry, largest))
+        move, longest = sizes(entry)[0], _LONGEST * units[0]
         scale = longest / move if move > longest > 0 else 1.0
         return Verdict(found, trust=min(max(2 - found / limit, 0.0), 1.0), scale=scale)
 
-    return {site: verdict(entry) for site, entry in replies.items()}, largest
+    return {site: verdict(site, entry) for site, entry in replies.items()}, usual, largest
 
 
 def balance(members: Mapping[str, Entry], kept: float) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -99,7 +100,7 @@ class Ledger:
         self.entries = {site: Entry(**each) for site, each in metadata.get("entries", {}).items()}
         self._scale: float = metadata.get("scale", 0.0)  # the largest term whose rounding it holds
         self.last_trained: dict[str, int] = metadata.get("last_trained", {})  # by array, a round
-        self.largest: list[float] = metadata.get("largest", [0.0] * 3)  # see `rounds.weigh`
+        self.largest: Sequence[float] = metadata.get("largest", [0.0] * 3)  # see `rounds.weigh`
         self._folder = folder
         self._disk = ControlFolder(folder) if folder else Scratch()
         self._users = Counter(entry.version for entry in self.entries.values())
