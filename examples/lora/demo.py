@@ -19,7 +19,7 @@ def main():
         sys.exit(f"{config['data']} has one .txt file. A federation needs two or more.")
     with Flower(HF_HUB_DISABLE_TELEMETRY="1") as flower:
         print(f"Starting {sites} simulated sites...", flush=True)
-        flower.run(APP, config, sites, show("federated evaluation"))
+        flower.run(APP, config, sites, show(r"Round \d+, federated"))
     print(f"The shared adapter is in {config['output']}, and each site's own in site-N below it.")
     print("Load one with PeftModel.from_pretrained(base_model, folder).")
 

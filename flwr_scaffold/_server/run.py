@@ -232,7 +232,7 @@ class Run(ABC, Generic[C]):
 
     def share_of(self, nodes: Collection[int]) -> float:
         """The part of the weight of the members, dormant ones aside, that these nodes speak for."""
-        members = self.state.members
+        members: Members = self.state.members
         shares = self.state.shares().items()
         covered = {*nodes, *members.lacking_examples}  # those have nothing to add
         return math.fsum(share for site, share in shares if members.sites[site].node in covered)

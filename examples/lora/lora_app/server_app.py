@@ -12,7 +12,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context):
     config = context.run_config
     model, _ = load(config["model"])
-    result = Scaffold().start(grid, adapters(model), config["rounds"])
+    result = Scaffold(controls=config["controls"]).start(grid, adapters(model), config["rounds"])
     if config["output"]:
         load_adapters(model, result.arrays)
         model.save_pretrained(config["output"], save_embedding_layers=False)
