@@ -101,7 +101,8 @@ class Scaffold(MessageStrategy):
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
-        mailbox, run = Mailbox(grid, timeout), self._open_on(initial_arrays)
+        mailbox = Mailbox(grid, timeout, hurries=self._settings.quorum < 1)
+        run = self._open_on(initial_arrays)
         if run.resumed > num_rounds:
             raise ScaffoldError(
                 f"state_dir {self._settings.state_dir} already holds {run.resumed} rounds. "

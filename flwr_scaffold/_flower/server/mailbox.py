@@ -33,9 +33,11 @@ class Mailbox:
     and one that is not wanted yet is held here.
     """
 
-    def __init__(self, grid: Grid, timeout: float | None) -> None:
+    def __init__(self, grid: Grid, timeout: float | None, *, hurries: bool = False) -> None:
+        """Unless it `hurries`, as for a quorum, it is slow to run two pulls, which costs memory."""
         self._timeout = _seconds(timeout)
-        self.grid, self.clock, self._pulls = grid, clock_of(grid), pulls_from(grid)
+        self._patience = 0.1 if hurries else min(0.1 + self._timeout / 10, 10)
+        self.grid, self.clock, self._pulls = grid, clock_of(grid), pulls_from(grid, self._patience)
         self.errands: dict[str, Errand] = {}  # by message id, in the order of sending
         self._held: dict[str, _Held] = {}
         # The seconds of the longest reply to each task: by node, and under None of any node.
@@ -103,7 +105,7 @@ class Mailbox:
         done = threading.Event()
 
         def watch() -> None:
-            while not done.wait(0.2):
+            while not done.wait(min(2 * self._patience, 2)):
                 self._hold(takewhile(lambda _: not done.is_set(), list(self.errands)))
 
         with ThreadPoolExecutor(1) as pool:

@@ -38,11 +38,12 @@ class RemotePulls(Pulls):
     """Pulls from a SuperLink, which lists a reply before its arrays have been uploaded.
 
     Such a pull blocks for as long as the upload takes. So each has a thread of its own, and is
-    left to run once it has taken longer than a finished upload would.
+    left to run once it has taken `patience` seconds longer than a finished upload would.
     """
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, patience: float) -> None:
         super().__init__(grid)
+        self._patience = patience
         self._running: dict[str, Future[list[Message]]] = {}
 
     def poll(self, ids: list[str], size: int) -> Iterator[Message]:
@@ -50,7 +51,7 @@ class RemotePulls(Pulls):
             if key not in self._running:
                 pull = self._running[key] = Future()
                 threading.Thread(target=self._pull, args=(key, pull), daemon=True).start()
-                wait([pull], timeout=0.1 + size / _BYTES_A_SECOND)
+                wait([pull], timeout=self._patience + size / _BYTES_A_SECOND)
                 del pull
             if self._running[key].done():
                 yield from self._running.pop(key).result()
@@ -65,6 +66,6 @@ class RemotePulls(Pulls):
             outcome.set_exception(error)
 
 
-def pulls_from(grid: Grid) -> Pulls:
+def pulls_from(grid: Grid, patience: float) -> Pulls:
     is_local = isinstance(clock_of(grid), SimulatedClock) or answers_at_once(grid)
-    return Pulls(grid) if is_local else RemotePulls(grid)
+    return Pulls(grid) if is_local else RemotePulls(grid, patience)
