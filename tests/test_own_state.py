@@ -182,3 +182,9 @@ def test_a_damaged_copy_is_named_and_not_replaced(tmp_path):
     with pytest.raises(ScaffoldError, match=r"own\.safetensors is missing or damaged"):
         train("message", evaluated_with(tmp_path, []), Q.initial(), 2, **options)
     assert path.read_bytes() == damaged
+
+
+def test_a_site_that_cannot_write_says_so_and_trains(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    assert Counting("mod", tmp_path / "file").run(2).total("accepted") == 8
+    assert "keeps no copy of its state" in caplog.text and "started afresh" not in caplog.text

@@ -132,7 +132,7 @@ class Corrector:
             for (start, end), each in zip(self._spans, self.variables, strict=True)
         ]
         if self.foreign_step and self.interferes is None:
-            with witnessed(corrected) as witness:
+            with witnessed() as witness:
                 self._update(corrected, self.variables, rate)
             self.interferes = witness.saw_interference
         else:

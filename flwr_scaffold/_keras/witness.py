@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+_STEPS = "update_step", "_backend_update_step"
 _RANDOM = "keras.src.random.", "jax._src.random", "tensorflow.python.ops.random_ops"
 
 
@@ -22,23 +23,30 @@ def foreign_step(optimizer: Any) -> str | None:
 class Witness:
     """Watches for a random draw, and for another gradient being handed to Keras's own step."""
 
-    def __init__(self, gradients: list[Any]) -> None:
+    def __init__(self) -> None:
         self.saw_interference = False
-        self._given = set(map(id, gradients))
+        self._given: dict[str, list[Any]] = {}  # to the foreign method of each name, the last time
 
     def __call__(self, frame: FrameType, event: str, _: object) -> None:
-        module = frame.f_globals.get("__name__", "")
-        if event == "call" and module.startswith(_RANDOM):
-            self.saw_interference = True
-        elif event == "call" and module.startswith("keras."):
-            is_step = frame.f_code.co_name == "update_step"
-            self.saw_interference |= is_step and id(frame.f_locals["gradient"]) not in self._given
+        if event != "call":
+            return
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        self.saw_interference |= module.startswith(_RANDOM)
+        if (method := code.co_name.removeprefix("tf__")) not in _STEPS or code.co_argcount < 2:
+            return
+        given = frame.f_locals[code.co_varnames[1]]
+        gradients = list(given) if isinstance(given, list | tuple) else [given]
+        if not module.startswith("keras."):
+            self._given[method] = gradients
+        elif method in self._given:
+            known = set(map(id, self._given[method]))
+            self.saw_interference |= not known.issuperset(map(id, gradients))
 
 
 @contextmanager
-def witnessed(gradients: list[Any]) -> Iterator[Witness]:
-    """A block that takes a step on these gradients."""
-    before, witness = sys.getprofile(), Witness(gradients)
+def witnessed() -> Iterator[Witness]:
+    """A block that takes a step."""
+    before, witness = sys.getprofile(), Witness()
     sys.setprofile(witness)
     try:
         yield witness

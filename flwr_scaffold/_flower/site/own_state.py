@@ -5,6 +5,8 @@ id that our run keeps through its resumes, and leaves that copy's checksum in th
 """
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
 
 from ..._core import storage
 from ..._core.algorithm import Arrays
-from ..._core.errors import logger
+from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import (
     MOST_NOTICES,
     EnrolInstruction,
@@ -69,8 +71,7 @@ class OwnState:
         if self._path and (records or self._stored):
             text, data = _encode(records)
             if (checksum := storage.digest(storage.flatten({"bytes": data}), text)) != self._stored:
-                storage.sweep(self._path.parent)
-                storage.write(self._path, {"bytes": data}, text, durable=True)
+                self._write(self._path, text, data)
             self._leave_mark(checksum)
         if isinstance(asked, EnrolInstruction) and asked.init:  # the server counts that as training
             self._note_training()
@@ -84,12 +85,21 @@ class OwnState:
             if isinstance(reply, TrainReply):
                 reply.notices = [_STARTED_AFRESH, *reply.notices][:MOST_NOTICES]
 
+    def _write(self, path: Path, text: str, data: Arrays) -> None:
+        try:
+            storage.sweep(path.parent)
+            storage.write(path, {"bytes": data}, text, durable=True)
+        except ScaffoldError as error:
+            if self._stored:  # an old copy would come back as if it were the last
+                raise
+            logger.warning("Site %r keeps no copy of its state: %s", site_id(self._context), error)
+
     def _note_training(self) -> bool:
         """Leave a trace of this run in the folder. Return whether there was none."""
         if not self._path:
             return True
         if is_new := not (trace := self._path.with_name("trained.safetensors")).exists():
-            storage.write(trace, {}, durable=True)
+            _note(trace, {})
         return is_new
 
     def _records(self) -> dict[str, Any]:
@@ -110,8 +120,13 @@ def _series(context: Context, state_dir: StateDir, instruction: Instruction | No
     note = folder / "series.safetensors"
     noted: str | None = json.loads(storage.read(note)[1])["series"] if note.exists() else None
     if instruction and instruction.series != noted:
-        storage.write(note, {}, json.dumps({"series": instruction.series}), durable=True)
+        _note(note, {"series": instruction.series})
     return instruction.series if instruction else noted
+
+
+def _note(path: Path, facts: dict[str, str]) -> None:
+    with suppress(ScaffoldError):  # a site that cannot write still trains, and says so there
+        storage.write(path, {}, json.dumps(facts), durable=True)
 
 
 def _encode(records: dict[str, Any]) -> tuple[str, Arrays]:
