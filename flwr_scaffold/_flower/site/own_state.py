@@ -87,7 +87,6 @@ class OwnState:
 
     def _write(self, path: Path, text: str, data: Arrays) -> None:
         try:
-            storage.sweep(path.parent)
             storage.write(path, {"bytes": data}, text, durable=True)
         except ScaffoldError as error:
             if self._stored:  # an old copy would come back as if it were the last
@@ -98,6 +97,7 @@ class OwnState:
         """Leave a trace of this run in the folder. Return whether there was none."""
         if not self._path:
             return True
+        storage.sweep(self._path.parent)
         if is_new := not (trace := self._path.with_name("trained.safetensors")).exists():
             _note(trace, {})
         return is_new

@@ -7,7 +7,7 @@ instruction names the one that its site must hold, and a reply counts whole or n
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 
 from ..._core.algorithm import Arrays, aged, too_old, weighted_mean, widen
 from ..._core.errors import RejectedError
@@ -17,7 +17,6 @@ from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
-from ..stored.scratch import Scratch
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
@@ -105,7 +104,7 @@ class PlainRound(Round[Ledger]):
         return update
 
     def park(self, update: Update) -> Update:
-        update.park(self._disk)
+        update.park(self._tickets.disk)
         return update
 
     def take_chosen(self, updates: list[Update]) -> None:
@@ -154,6 +153,7 @@ class PlainRound(Round[Ledger]):
     def _fold(self, update: Update, verdict: Verdict) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
+        ledger.put(reply.version, control := update.read("control"))  # it is written meanwhile
         is_late = update.sent.broadcast.round < self.number
         # A dormant site's lateness has no bound, so its update may be far too old.
         share = 0.0 if is_late and state.members.sites[reply.site].dormant else verdict.trust
@@ -161,9 +161,7 @@ class PlainRound(Round[Ledger]):
         drift = self._add_move(update, weight, verdict.scale) if weight else update.drift()
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites. Even with no trust the control
         # is stored, so that a site which has been mended is corrected, and earns its way back.
-        entry, control = self._entry(update, drift), update.read("control")
-        ledger.put(reply.version, control)
-        ledger.enter(reply.site, replace(entry, trust=verdict.trust), control)
+        ledger.enter(reply.site, replace(self._entry(update, drift), trust=verdict.trust), control)
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         state.layout.learn(update.moves().keys())
         if self._quorum:
@@ -205,10 +203,6 @@ class PlainRound(Round[Ledger]):
         self._stand_ins.add_to(self._cohort_mean, unheard, self._chance, state.layout)
         super().step()
         self._tickets.carry_over(state.model.x)
-
-    @cached_property
-    def _disk(self) -> Scratch:
-        return Scratch()
 
     def _ask(self, sites: list[str]) -> Requests:
         """Each site gets x and c, and the version of the c_i that the server has counted."""

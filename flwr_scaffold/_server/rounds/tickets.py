@@ -51,7 +51,7 @@ class Tickets:
 
     def __init__(self) -> None:
         self._by_ticket: dict[str, Sent] = {}
-        self._disk = Scratch()
+        self.disk = Scratch()  # replies that wait use it too, as its pages are quick to reuse
 
     def __iter__(self) -> Iterator[Sent]:
         return iter(list(self._by_ticket.values()))
@@ -71,4 +71,4 @@ class Tickets:
     def carry_over(self, model: Arrays) -> None:
         """End a round. What it takes to decode the late replies waits on disk, not in memory."""
         for broadcast in {sent.broadcast for sent in self}:
-            broadcast.park(model, self._disk)
+            broadcast.park(model, self.disk)
