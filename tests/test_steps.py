@@ -1,7 +1,9 @@
 """Steps that are not what they seem: each is right, refused by name, or warned of."""
 
+import ast
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -345,7 +347,14 @@ def test_a_matrix_that_changes_with_no_control_is_named_and_a_mask_is_not(option
     assert caplog.messages.count(line) == 1
 
 
-def test_sites_in_threads_lose_no_reply(caplog):
+def test_sites_in_threads_lose_no_reply(caplog, monkeypatch):
+    def one_at_a_time(text, lock=threading.Lock(), parse=ast.literal_eval):  # noqa: B008
+        """NumPy's `load` calls it, and in some releases of Python 3.11 it is not thread-safe."""
+        with lock:
+            return parse(text)
+
+    monkeypatch.setattr(ast, "literal_eval", one_at_a_time)
+
     def final(_):
         return federate(lambda p, ours, site, _: descend(ours, lambda: loss(p["x"], site)), X, 3)
 
