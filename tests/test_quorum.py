@@ -247,13 +247,13 @@ def test_l5_holds_whatever_the_speeds_and_faults(seconds, examples, faults, quor
     def respond(site, message, context):
         reply = federation.handle(message, context)
         if header(message).get("task") == "train":
-            held[header(reply)["ticket"]] = site, read_site_state(context).control["x"]
+            held[header(reply)["request_id"]] = site, read_site_state(context).control["x"]
         return reply
 
     def pull(ids, pull=federation.pull_messages):
         """A site counts with the last of its replies that has reached the server."""
         replies = pull(ids)
-        tickets = (header(reply).get("ticket") for reply in replies)
+        tickets = (header(reply).get("request_id") for reply in replies)
         counted.update(held[ticket] for ticket in tickets if ticket in held)
         return replies
 

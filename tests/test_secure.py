@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold._cli import main
-from flwr_scaffold._core import summand
+from flwr_scaffold._core import contribution
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
@@ -232,9 +232,9 @@ def test_values_that_outgrow_the_range_are_not_clipped(caplog):
 @pytest.mark.parametrize("masked", [True, False])
 def test_no_single_sites_part_reaches_the_server(masked, monkeypatch, tmp_path):
     problem, parts, heard = Bowls.random(3, 4), [], []
-    encode = summand.encode
+    encode = contribution.encode
     monkeypatch.setattr(
-        summand, "encode", lambda *given: (parts.append(encode(*given)), parts[-1])[1]
+        contribution, "encode", lambda *given: (parts.append(encode(*given)), parts[-1])[1]
     )
     if not masked:
         for module in (
@@ -269,7 +269,7 @@ def test_no_single_sites_part_reaches_the_server(masked, monkeypatch, tmp_path):
     )
 
     assert len(parts) == 6 and not np.isclose(numbers[:, None], secrets, rtol=1e-6, atol=0).any()
-    digits = [each - summand.DIGIT for each in arrays]
+    digits = [each - contribution.DIGIT for each in arrays]
     in_the_clear = sum(np.array_equal(each, part) for each in digits for part in parts)
     assert in_the_clear == (0 if masked else 6)
 

@@ -134,16 +134,20 @@ def too_old(ages: Mapping[str, int]) -> list[str]:
 
 
 def sgd_move(
-    delta: NDArray, control: NDArray, global_control: NDArray, step_sum: float, gate: float | None
+    delta: NDArray,
+    control: NDArray,
+    global_control: NDArray,
+    step_sum: float,
+    guard_factor: float | None,
 ) -> NDArray:
     """y − x after plain SGD, from the controls alone: −Kη(Δc_i + c), where `step_sum` is Kη.
 
-    `control` is the new c_i, and `gate` the mean share of the correction that the guard let in.
+    `control` is the new c_i, and `guard_factor` the mean share of the correction that the guard let in.
     """
     direction = np.asarray(delta + global_control)
-    if gate is not None and gate != 1:
-        direction *= gate
-        direction += (1 - gate) * control
+    if guard_factor is not None and guard_factor != 1:
+        direction *= guard_factor
+        direction += (1 - guard_factor) * control
     direction *= -step_sum
     return direction
 

@@ -17,7 +17,7 @@ Init = Literal["gradient", "zeros"]
 Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
 
 LONGEST_SITE_ID = 10_000  # characters
-MOST_NOTICES = 8  # in one reply
+MOST_WARNINGS = 8  # in one reply
 # Far beyond real use, and close enough that no weighted sum overflows in float32.
 LIGHTEST, HEAVIEST = 1e-6, 1e12
 
@@ -28,7 +28,7 @@ class Packet(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     GROUPS: ClassVar[tuple[str, ...]]
 
-    ticket: str  # a reply echoes it, which tells the answer from a late or repeated one
+    request_id: str  # a reply echoes it, which tells the answer from a late or repeated one
 
     def groups(self) -> dict[str, Arrays]:
         return {group: getattr(self, group) for group in self.GROUPS}
@@ -40,7 +40,7 @@ class Packet(BaseModel):
 class Instruction(Packet):
     """What the server sends to a site."""
 
-    series: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
+    run_id: str = Field(pattern="^[0-9a-f]{32}$")  # names the run, also after a resume
     round: int
     model: Payload = {}  # x
     bits: Bits = None
@@ -82,7 +82,7 @@ class TrainInstruction(Instruction):
 class SecureInstruction(TrainInstruction):
     """Asks a site to train, and to put the result into a secure sum.
 
-    Its ticket is the id of that sum, and its version the id of the last one to count the site.
+    Its request id is the id of that sum, and its version the id of the last one to count the site.
     """
 
     task: Literal["sum"] = "sum"  # type: ignore[assignment]
@@ -97,7 +97,7 @@ class Reply(Packet):
 
     site: str = Field(min_length=1, max_length=LONGEST_SITE_ID)
     version: str = ""  # digest of the new c_i
-    kept: bool = False  # the site has stored it
+    stored: bool = False  # the site has stored it
     delta: Payload = {}  # Δc_i
     num_examples: Annotated[Any, Field(exclude=True)] = None
     metrics: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}
@@ -126,10 +126,10 @@ class TrainReply(Reply):
     moves: Payload = {}  # y − x, for the other parameters
     buffers: Payload = {}  # every other array that changed
     ties: dict[str, str] = {}
-    gate: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
+    guard_factor: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
     lag: float | None = Field(default=None, ge=0, le=1e100)
-    notices: list[str] = Field(default=[], max_length=MOST_NOTICES)  # for the server's log
-    remarks: list[str] = Field(default=[], max_length=MOST_NOTICES)  # likewise, but no warnings
+    warnings: list[str] = Field(default=[], max_length=MOST_WARNINGS)  # for the server's log
+    infos: list[str] = Field(default=[], max_length=MOST_WARNINGS)  # likewise, but no warnings
     checksum: str = ""
 
     @property
@@ -139,5 +139,5 @@ class TrainReply(Reply):
 
     def compute_checksum(self) -> str:
         """The digest of the update, which shows it unchanged. `version` does that for the delta."""
-        metadata = json.dumps([self.step_sums, self.gate, self.ties], sort_keys=True)
+        metadata = json.dumps([self.step_sums, self.guard_factor, self.ties], sort_keys=True)
         return digest(flatten({"moves": self.moves, "buffers": self.buffers}), metadata)

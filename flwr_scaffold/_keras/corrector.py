@@ -48,7 +48,7 @@ class Recorded:
     """What an optimiser has recorded in one round, for each of its variables in order."""
 
     steps: int
-    gates: float  # Σ t
+    guard_factors: float  # Σ t
     sums: list[NDArray]  # Σ γ
     paths: list[NDArray]  # a `sample` in two rows: before the first step, and after the last
 
@@ -123,10 +123,12 @@ class Corrector:
         draw = self._joined([by_variable[key(each)] for each in self.variables])
         # t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 without the guard, or 0 outside a round.
         counts = self._counts * 1
-        gate = counts * ops.clip(ops.sum(draw * self._bearing.value) + self._unguarded, 0, 1)
+        guard_factor = counts * ops.clip(
+            ops.sum(draw * self._bearing.value) + self._unguarded, 0, 1
+        )
         self._sums.assign_add(counts * draw)
-        self._totals.assign_add(ops.stack([counts, gate]))
-        joined = draw + gate * self._correction.value
+        self._totals.assign_add(ops.stack([counts, guard_factor]))
+        joined = draw + guard_factor * self._correction.value
         corrected = [
             ops.cast(ops.reshape(joined[start:end], each.shape), dtype_of(each))
             for (start, end), each in zip(self._spans, self.variables, strict=True)
@@ -163,7 +165,7 @@ class Corrector:
                 "The handler overwrote the optimiser's variables that hold this round's "
                 'correction. Restore only those whose name does not start with "scaffold".'
             )
-        steps, gates = values_of(self._totals).tolist()
+        steps, guard_factors = values_of(self._totals).tolist()
         if not steps:
             return None
         sums = np.split(values_of(self._sums), self._ends[:-1])
@@ -172,7 +174,7 @@ class Corrector:
         ]
         ends = list(accumulate(map(len, self._places)))
         paths = np.stack([values_of(each) for each in (self._starts, self._lasts)])
-        return Recorded(round(steps), gates, shaped, np.split(paths, ends[:-1], axis=1))
+        return Recorded(round(steps), guard_factors, shaped, np.split(paths, ends[:-1], axis=1))
 
     def _add_state(self, variables: Sequence[Variable]) -> None:
         self.variables = [v for v in variables if not getattr(v, "overwrite_with_gradient", False)]

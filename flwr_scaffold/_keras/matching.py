@@ -101,7 +101,9 @@ class KerasMatcher:
             if name := corrector.foreign_step:
                 correction.foreign_step(name, interferes=bool(corrector.interferes))
         steps = sum(recorded.steps for _, recorded in self._recorded)
-        gate = min(sum(recorded.gates for _, recorded in self._recorded) / steps, 1.0)
+        guard_factor = min(
+            sum(recorded.guard_factors for _, recorded in self._recorded) / steps, 1.0
+        )
         means = {name: np.asarray(each.total / each.steps) for name, each in trained.items()}
         x = correction.model
         return LocalResult(
@@ -112,7 +114,7 @@ class KerasMatcher:
                 for k, each in trained.items()
             },
             end={name: returned[name] for name in trained},
-            gate=gate if correction.guard else None,
+            guard_factor=guard_factor if correction.guard else None,
         )
 
     def _take_on(self, corrector: Corrector, *, may_be_loaded: bool) -> None:

@@ -50,7 +50,7 @@ class Run(ABC, Generic[C]):
             self.state: State[C] = State(
                 settings=settings,
                 seed=secrets.randbits(63) if settings.seed is None else settings.seed,
-                series=secrets.token_hex(16),
+                run_id=secrets.token_hex(16),
                 round=0,
                 layout=Layout.unknown(model),
                 fingerprints={},

@@ -23,7 +23,7 @@ class State(Generic[C]):
 
     settings: Settings
     seed: int
-    series: str  # names the run at the sites, through all its resumes
+    run_id: str  # names the run at the sites, through all its resumes
     round: int  # rounds completed
     layout: Layout
     fingerprints: dict[str, str]  # of the frozen arrays

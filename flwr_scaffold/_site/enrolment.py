@@ -30,10 +30,10 @@ def without_control(
     """Say who this is, and which control it holds. A new site gets one from its first round."""
     state = load_state(store)
     return EnrolReply(
-        ticket=instruction.ticket,
+        request_id=instruction.request_id,
         site=store.site,
         version=digest(state.control) if state else "",
-        kept=True,
+        stored=True,
         layout=layout,
         whole_model=whole_model,
     )
@@ -64,5 +64,5 @@ def with_control(
             _trace=trace,
         )
         kept = save_state(store, state)
-    changes = {"init": instruction.init, "delta": delta, "version": digest(control), "kept": kept}
+    changes = {"init": instruction.init, "delta": delta, "version": digest(control), "stored": kept}
     return reply.model_copy(update=changes)

@@ -30,13 +30,13 @@ class OnHost:
         """One of our arrays, where it can meet the gradient."""
         return array
 
-    def gate(self, pairs: list[tuple[Any, Any]], size: float) -> Any:
+    def guard_factor(self, pairs: list[tuple[Any, Any]], size: float) -> Any:
         """The guard's t, from each array's γ and c_i, and from ‖c_i‖²."""
         return min(max(sum(float(np.vdot(*pair)) for pair in pairs) / size, 0.0), 1.0)
 
-    def add(self, gradient: Any, gate: Any, correction: Any) -> Any:
+    def add(self, gradient: Any, guard_factor: Any, correction: Any) -> Any:
         """γ + t·(c − c_i), as the gradient's own kind of array."""
-        return gradient + (gate * correction).astype(np.asarray(gradient).dtype)
+        return gradient + (guard_factor * correction).astype(np.asarray(gradient).dtype)
 
     def zeros(self, name: str, model: Arrays, example: Any) -> Any:
         """A zero gradient for an array, in the library of another gradient."""
@@ -59,7 +59,7 @@ class GradientCorrector:
         self._sums: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()  # of the steps that named an array, even with None
         self._company: dict[str, int] = {}  # for each array, which ones its steps have named
-        self._gates: list[Any] = []
+        self._guard_factors: list[Any] = []
 
     @property
     def stepped(self) -> bool:
@@ -75,7 +75,7 @@ class GradientCorrector:
         given = {name: leaves[path] for path, name in names.items() if leaves[path] is not None}
         draws = {name: library.read(name, gradient) for name, gradient in given.items()}
         self._record(names.values(), draws)
-        gate = self._gate(names.values(), draws)
+        guard_factor = self._guard_factor(names.values(), draws)
 
         def corrected(path: trees.Path, gradient: Any) -> Any:
             if (name := names.get(path)) not in correction.control:
@@ -84,7 +84,7 @@ class GradientCorrector:
                 gradient = library.zeros(name, correction.model, example)
             if name not in self._corrections:
                 self._corrections[name] = library.beside(correction.of(name), gradient)
-            return library.add(gradient, gate, self._corrections[name])
+            return library.add(gradient, guard_factor, self._corrections[name])
 
         return trees.map_leaves(corrected, tree)
 
@@ -104,7 +104,9 @@ class GradientCorrector:
             mean_gradient=sums if correction.enabled else {},
             start={name: model[name] for name in sums},
             end={name: returned[name] for name in sums},
-            gate=sum(map(float, self._gates)) / self._steps if correction.guard else None,
+            guard_factor=sum(map(float, self._guard_factors)) / self._steps
+            if correction.guard
+            else None,
         )
 
     def _match(self, leaves: dict[trees.Path, Any]) -> dict[trees.Path, str]:
@@ -133,12 +135,12 @@ class GradientCorrector:
         self._counts.update(names)
         self._steps += 1
 
-    def _gate(self, names: Collection[str], draws: dict[str, Any]) -> Any:
+    def _guard_factor(self, names: Collection[str], draws: dict[str, Any]) -> Any:
         if not self._correction.guard:
             return 1.0
         size = self._correction.squared_control(names)
         pairs = [
             (draws[name], control) for name, control in self._controls.items() if name in draws
         ]
-        self._gates.append(self._library.gate(pairs, size) if size else 1.0)
-        return self._gates[-1]
+        self._guard_factors.append(self._library.guard_factor(pairs, size) if size else 1.0)
+        return self._guard_factors[-1]

@@ -18,7 +18,7 @@ from .._core.algorithm import (
     zero_control,
 )
 from .._core.errors import ScaffoldError
-from .._core.messages import MOST_NOTICES, Source, TrainInstruction, TrainReply
+from .._core.messages import MOST_WARNINGS, Source, TrainInstruction, TrainReply
 from .._core.storage import digest
 from . import notices
 from .state import SiteState, Store, load_state, save_state
@@ -89,7 +89,7 @@ class SiteRound:
             rounding=rounding,
             _anchors=training.anchors,
             _trace=self.correction.trace,
-            _told=list(dict.fromkeys([*self.correction.notices, *self._told]))[:MOST_NOTICES],
+            _told=list(dict.fromkeys([*self.correction.notices, *self._told]))[:MOST_WARNINGS],
         )
         return not control or save_state(self._store, state)
 
@@ -103,23 +103,27 @@ class SiteRound:
         step_sums: dict[str, float],
     ) -> TrainReply:
         # A diverged site still replies, so that the server can say what went wrong.
-        gate = 1.0 if training.gate is not None and math.isnan(training.gate) else training.gate
+        guard_factor = (
+            1.0
+            if training.guard_factor is not None and math.isnan(training.guard_factor)
+            else training.guard_factor
+        )
         reply = TrainReply(
-            ticket=self._instruction.ticket,
+            request_id=self._instruction.request_id,
             site=self._store.site,
             source=self._source,
             steps=max(training.steps, 1),
             version=digest(control),
-            kept=kept,
+            stored=kept,
             delta=delta,
             moves=moves,
             step_sums=step_sums,
             buffers=training.buffers,
             ties=training.ties,
-            gate=gate,
+            guard_factor=guard_factor,
             lag=self._lag,
-            notices=self.correction.notices[:MOST_NOTICES],
-            remarks=self.correction.remarks[:MOST_NOTICES],
+            warnings=self.correction.notices[:MOST_WARNINGS],
+            infos=self.correction.remarks[:MOST_WARNINGS],
         )
         reply.checksum = reply.compute_checksum()
         return reply
@@ -180,7 +184,7 @@ def _derivable(
         c = mean[name] if name in mean else zero_control({name: new})[name]
         errors = weights = gradients = 0.0
         for x, y, after, before, global_control in in_blocks(start, end, new, old[name], c):
-            error = sgd_move(after - before, after, global_control, step_sum, training.gate)
+            error = sgd_move(after - before, after, global_control, step_sum, training.guard_factor)
             x, move = widen(x), widen(y) - x
             errors += squared_norm([np.subtract(error, move, out=error)])
             weights += squared_norm([x, move])

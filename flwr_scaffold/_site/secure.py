@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core import summand
+from .._core import contribution
 from .._core.algorithm import Arrays, NDArray, aged, control_dtype, resting, squared_norm, too_old
 from .._core.errors import ScaffoldError
 from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
@@ -29,7 +29,7 @@ class SecureRound:
         self._instruction, self._store = instruction, store
         self._counted, self._metadata, self._free_slot = _find(store, instruction.version)
         if self._metadata is _NOTHING and instruction.controls and not instruction.afresh:
-            raise ScaffoldError(summand.LOST_CONTROL)
+            raise ScaffoldError(contribution.LOST_CONTROL)
         x, weight = instruction.model, self._metadata["weight"]
         self.correction = Correction(
             model=x,
@@ -56,7 +56,7 @@ class SecureRound:
         rests = self._rests(gradient)
 
         arrays, after = {}, {}
-        for key, shape in summand.shapes_of(x, instruction.controls).items():
+        for key, shape in contribution.shapes_of(x, instruction.controls).items():
             kind, name = key.split("/", 1)
             if kind == "move":
                 change = (
@@ -67,7 +67,9 @@ class SecureRound:
                 new = weight * gradient[name].astype(float) if name in gradient else np.zeros(shape)
                 if name in rests:
                     new = self._counted[name] * (weight / self._metadata["weight"])
-                arrays[key] = summand.rounded(new - before.get(name, 0), key, instruction.ranges)
+                arrays[key] = contribution.rounded(
+                    new - before.get(name, 0), key, instruction.ranges
+                )
                 after[name] = np.asarray(before.get(name, 0) + arrays[key])
 
         norm = squared_norm(after.values()) / weight
@@ -77,11 +79,11 @@ class SecureRound:
             "weight change": weight - metadata["weight"],
             "norm change": norm - metadata["norm"],
             "drift": squared_norm(arrays[f"move/{name}"] for name in ends) / weight,
-            "gate": weight * (training.gate or 0.0),
-            "guarded": weight * (training.gate is not None),
+            "guard_factor": weight * (training.guard_factor or 0.0),
+            "guarded": weight * (training.guard_factor is not None),
         }
         numbers = _summable(metrics, instruction.weight_key)
-        part = summand.Summand(
+        part = contribution.Contribution(
             arrays=arrays,
             figures=figures,
             trained={name: float(name in ends or name in rests) for name in x},
@@ -90,10 +92,10 @@ class SecureRound:
         )
         told = self._metadata.get("told", [])
         notices.tell(self.correction.notices, told, self._store.site, every=True)
-        vector = summand.encode(part, instruction.ranges)
+        vector = contribution.encode(part, instruction.ranges)
         if instruction.controls:
             kept = {
-                "id": instruction.ticket,
+                "id": instruction.request_id,
                 "weight": weight,
                 "norm": norm,
                 "trained": [*gradient, *rests],
@@ -157,9 +159,9 @@ def _summable(metrics: dict[str, Any], weight_key: str) -> Arrays:
     numbers = {
         name: np.array(metrics[name], float) for name in sorted(metrics) if name != weight_key
     }
-    if sum(each.size for each in numbers.values()) > summand.MOST_METRICS:
+    if sum(each.size for each in numbers.values()) > contribution.MOST_METRICS:
         raise ScaffoldError(
-            f"A secure sum has room for {summand.MOST_METRICS} numbers of metrics. Report fewer."
+            f"A secure sum has room for {contribution.MOST_METRICS} numbers of metrics. Report fewer."
         )
     # The server warns of a metric that some site has left out.
     return {name: each for name, each in numbers.items() if (np.abs(each) < 1e15).all()}

@@ -96,5 +96,5 @@ class LocalResult:
     buffers: Arrays = field(default_factory=dict)  # the other arrays that changed
     ties: dict[str, str] = field(default_factory=dict)
     step_sums: dict[str, float] = field(default_factory=dict)  # Kη, under plain SGD
-    gate: float | None = None  # the guard's mean t
+    guard_factor: float | None = None  # the guard's mean t
     anchors: AnchorSummary = field(default_factory=AnchorSummary)

@@ -33,7 +33,7 @@ class Corrector:
         self._correction, self._name_of = correction, name_of
         self._known: dict[torch.Tensor, Tracked | None] = {}
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
-        self._gates: Count = 0.0
+        self._guard_factors: Count = 0.0
         self._guarded_steps: Count = 0.0
         self._probes: list[Probe] = []  # of the step under way
         self._ends_unseen = False  # an uncorrected step, or the library's own average, comes last
@@ -65,9 +65,9 @@ class Corrector:
             probe.look()
         gradients = [group.gradients() for group in groups]
         self._record(groups, gradients, taken)
-        gate = self._gate(groups, count)
+        guard_factor = self._guard_factor(groups, count)
         for group, each in zip(groups, gradients, strict=True):
-            group.correct(each, gate)
+            group.correct(each, guard_factor)
             for tracked, gradient in zip(group.tracked, each, strict=True):
                 mark = self._token, gradient._version, id(optimizer), id(tracked.parameter)
                 vars(gradient)[_MARK] = mark
@@ -104,7 +104,7 @@ class Corrector:
             if each.rate:
                 result.step_sums[name] = counts[each] * each.rate
         if guarded := float(self._guarded_steps):
-            result.gate = min(float(self._gates) / guarded, 1.0)
+            result.guard_factor = min(float(self._guard_factors) / guarded, 1.0)
         result.anchors = _summary(stepped, counts)
         self._inspect(stepped, returned)
         if self._in_backward and len({counts[each] for each in stepped.values()}) > 1:
@@ -173,16 +173,20 @@ class Corrector:
             draw = to_arrays(names, (each for group in gradients for each in group))
             self._correction.trace.append(anchor, draw)
 
-    def _gate(self, groups: list[Group], count: Count) -> Count:
+    def _guard_factor(self, groups: list[Group], count: Count) -> Count:
         """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1): a control that γ does not bear out stops pushing."""
         if not self._correction.guard:
             return 1.0
-        gate: Count = 1.0
+        guard_factor: Count = 1.0
         if size := sum(group.squared_control for group in groups):
-            gate = clipped(total(pool.product() for each in groups for pool in each.pools) / size)
-        self._gates = total([self._gates, gate * beside(count, gate)])
+            guard_factor = clipped(
+                total(pool.product() for each in groups for pool in each.pools) / size
+            )
+        self._guard_factors = total(
+            [self._guard_factors, guard_factor * beside(count, guard_factor)]
+        )
         self._guarded_steps = total([self._guarded_steps, count])
-        return gate
+        return guard_factor
 
 
 def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> AnchorSummary:

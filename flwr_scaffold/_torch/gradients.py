@@ -24,12 +24,18 @@ class OnDevice(OnHost):
     def beside(self, array: NDArray, gradient: torch.Tensor) -> torch.Tensor:
         return torch.tensor(array, dtype=wide(gradient), device=gradient.device)
 
-    def gate(self, pairs: list[tuple[Any, Any]], size: float) -> Count:
+    def guard_factor(self, pairs: list[tuple[Any, Any]], size: float) -> Count:
         products = [dot(draw.reshape(-1).to(own.dtype), own.reshape(-1)) for draw, own in pairs]
         return clipped(total(products) / size)
 
-    def add(self, gradient: torch.Tensor, gate: Any, correction: torch.Tensor) -> torch.Tensor:
-        share = gate.to(gradient.device) if isinstance(gate, torch.Tensor) else gate
+    def add(
+        self, gradient: torch.Tensor, guard_factor: Any, correction: torch.Tensor
+    ) -> torch.Tensor:
+        share = (
+            guard_factor.to(gradient.device)
+            if isinstance(guard_factor, torch.Tensor)
+            else guard_factor
+        )
         return (share * correction.to(gradient.device) + gradient).to(gradient.dtype)
 
     def zeros(self, name: str, model: Arrays, example: Any) -> torch.Tensor:

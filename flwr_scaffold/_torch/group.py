@@ -134,17 +134,17 @@ class Group:
             norms = torch._foreach_norm(offsets)
             torch._foreach_addcmul_(self._squares, norms, norms)
 
-    def correct(self, gradients: list[torch.Tensor], gate: Count) -> None:
-        """γ += t·(c − c_i), where t is `gate`."""
+    def correct(self, gradients: list[torch.Tensor], guard_factor: Count) -> None:
+        """γ += t·(c − c_i), where t is `guard_factor`."""
         if not (corrections := list(self._corrections.values())):
             return
         targets = [gradients[index] for index in self._corrections]
         sums = self._widened(targets)
-        if isinstance(gate, float):
-            torch._foreach_add_(sums, corrections, alpha=gate)
+        if isinstance(guard_factor, float):
+            torch._foreach_add_(sums, corrections, alpha=guard_factor)
         else:
-            gate = gate.to(self._device, self._dtype)
-            torch._foreach_add_(sums, torch._foreach_mul(corrections, gate))
+            guard_factor = guard_factor.to(self._device, self._dtype)
+            torch._foreach_add_(sums, torch._foreach_mul(corrections, guard_factor))
         if self._is_narrow:
             torch._foreach_copy_(targets, sums)
 

@@ -15,7 +15,7 @@ from flwr.server.strategy import FedAvg
 from flwr.serverapp import Grid
 
 from ..._core.algorithm import NDArray
-from ..._core.summand import DIGIT, MOST_SITES, OUT_OF_RANGE
+from ..._core.contribution import DIGIT, MOST_SITES, OUT_OF_RANGE
 from ..._server.rounds.link import Requests, SecureSum
 from ..wire import compatibility, packets
 from .grid_link import GridLink

@@ -92,7 +92,7 @@ class ScaffoldMod:
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)
         secure_round = SecureRound(
-            instruction, SiteStore(context, self._state_dir, instruction.series)
+            instruction, SiteStore(context, self._state_dir, instruction.run_id)
         )
         theirs, training = handler.train(
             message, secure_round.correction, lambda plain: call_next(plain, context)

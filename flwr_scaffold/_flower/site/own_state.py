@@ -16,7 +16,7 @@ from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import (
-    MOST_NOTICES,
+    MOST_WARNINGS,
     EnrolInstruction,
     Instruction,
     Reply,
@@ -83,7 +83,7 @@ class OwnState:
         if records and is_first_here and asked.version and asked.round > 1:
             logger.warning("Site %r: %s", site_id(self._context), _STARTED_AFRESH)
             if isinstance(reply, TrainReply):
-                reply.notices = [_STARTED_AFRESH, *reply.notices][:MOST_NOTICES]
+                reply.warnings = [_STARTED_AFRESH, *reply.warnings][:MOST_WARNINGS]
 
     def _write(self, path: Path, text: str, data: Arrays) -> None:
         try:
@@ -119,9 +119,9 @@ def _series(context: Context, state_dir: StateDir, instruction: Instruction | No
         return None
     note = folder / "series.safetensors"
     noted: str | None = json.loads(storage.read(note)[1])["series"] if note.exists() else None
-    if instruction and instruction.series != noted:
-        _note(note, {"series": instruction.series})
-    return instruction.series if instruction else noted
+    if instruction and instruction.run_id != noted:
+        _note(note, {"series": instruction.run_id})
+    return instruction.run_id if instruction else noted
 
 
 def _note(path: Path, facts: dict[str, str]) -> None:

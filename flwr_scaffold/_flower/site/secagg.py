@@ -9,8 +9,8 @@ from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
 
 from ..._core.algorithm import NDArray, blocks
+from ..._core.contribution import FEWEST_SITES
 from ..._core.errors import ScaffoldError
-from ..._core.summand import FEWEST_SITES
 from ..wire import compatibility
 
 

@@ -69,13 +69,13 @@ class Report:
         self.by_site[reply.site] = reply.metrics
         if trust:
             self.measure("control-lag", weight, reply.lag)
-            self.measure("correction-kept", weight, reply.gate)
+            self.measure("correction-kept", weight, reply.guard_factor)
             examples = reply.num_examples if trust == 1 else reply.num_examples * trust
             self.site_metrics.append((examples, reply.metrics))
             self.site_records.append(reply.records)
-        for notice in reply.notices:
+        for notice in reply.warnings:
             self.tell(NOTICE, reply.site, notice)
-        self.remarks |= dict.fromkeys(map(printable, reply.remarks), reply.site)
+        self.remarks |= dict.fromkeys(map(printable, reply.infos), reply.site)
         if reply.repaired:
             self.repaired.append(reply.site)
         if reply.source == "lost":  # one that took its control from the ledger has lost nothing
@@ -96,7 +96,7 @@ class Report:
             self._values[name].append((weight, value))
 
     def means(self) -> dict[str, float]:
-        """The cohort's weighted means of drift, lag and gate."""
+        """The cohort's weighted means of drift, lag and guard_factor."""
         return {name: weighted_mean(pairs) for name, pairs in self._values.items()}
 
     def outcomes(self) -> dict[str, list[str]]:

@@ -83,8 +83,8 @@ class Enrolment:
         """The replies that pass their checks. Their controls go to disk as they come."""
         state = self._state
         instruction = EnrolInstruction(
-            ticket=uuid.uuid4().hex,
-            series=state.series,
+            request_id=uuid.uuid4().hex,
+            run_id=state.run_id,
             round=state.round + 1,
             model=state.model.x if self._ledger else {},
             init=init,
@@ -106,7 +106,7 @@ class Enrolment:
                 continue
             try:
                 sent = None if node is None or node in replies else self.asked.get(node)
-                if node is None or not sent or reply.ticket != sent.ticket:
+                if node is None or not sent or reply.request_id != sent.request_id:
                     raise RejectedError("It is late or repeated.")
                 control = check_enrolment(reply, sent.model_copy(update=instruction.groups()))
                 if reply.init and self._ledger:
@@ -154,7 +154,7 @@ class Enrolment:
         if reply.init and reply.site not in ledger.entries:
             weight = weight_of(reply, self._state.settings.weighting)
             ledger.enter_first(reply.site, weight, reply.version)
-        return reply.kept and ledger.version_of(reply.site) == reply.version
+        return reply.stored and ledger.version_of(reply.site) == reply.version
 
     def _weigh_first_controls(self, report: Report, known: set[str]) -> None:
         """A broken site's first control must not reach the others either."""

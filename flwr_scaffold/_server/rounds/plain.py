@@ -52,7 +52,9 @@ class PlainRound(Round[Ledger]):
         self._chance = 1.0  # of a free site to be sampled
         self._was_busy: set[str] = set()  # when the round began
         self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
-        self._gates: list[tuple[float, float]] = []  # each reply's weight, and its guard's mean t
+        self._guard_factors: list[
+            tuple[float, float]
+        ] = []  # each reply's weight, and its guard's mean t
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
     def instruct(self) -> Requests:
@@ -172,7 +174,7 @@ class PlainRound(Round[Ledger]):
         connection = state.members.connections[reply.site]
         connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.
-        in_step = reply.kept and not reply.repaired and connection.node == update.sent.node
+        in_step = reply.stored and not reply.repaired and connection.node == update.sent.node
         state.members.heard(reply.site, self.number, in_step=in_step)
 
     def _add_move(self, update: Update, weight: float, scale: float) -> float:
@@ -181,17 +183,17 @@ class PlainRound(Round[Ledger]):
         drift = self._cohort_mean.add(weight, moves, buffers, reply.ties, scale)
         self._drifts.append((weight, scale**2 * drift))
         self._tie_votes.add([*moves, *buffers], reply.ties)
-        if reply.gate is not None:
-            self._gates.append((weight, reply.gate))
-        self.report.uncontrolled(buffers, reply.notices)
+        if reply.guard_factor is not None:
+            self._guard_factors.append((weight, reply.guard_factor))
+        self.report.uncontrolled(buffers, reply.warnings)
         return drift
 
     def _balance(self) -> None:
         """On a network, let no site dominate c because it takes fewer steps."""
-        if self._gates and self._state.settings.guard == "auto":
+        if self._guard_factors and self._state.settings.guard == "auto":
             ledger = self._state.controls
             trained = {site: entry for site, entry in ledger.counted().items() if entry.steps}
-            factors = balance(trained, weighted_mean(self._gates))
+            factors = balance(trained, weighted_mean(self._guard_factors))
             for site in self.accepted:
                 ledger.reweigh(site, trust=trained[site].trust, balance=factors[site])
 
@@ -220,7 +222,7 @@ class PlainRound(Round[Ledger]):
             connection = self._state.members.connections[sent.site]
             version = ledger.version_of(sent.site)
             own = {
-                "ticket": sent.ticket,
+                "request_id": sent.ticket,
                 "version": version,
                 "forget": too_old(ledger.ages_of(sent.site)),
                 "model": whole if connection.whole_model else part,
@@ -238,7 +240,7 @@ class PlainRound(Round[Ledger]):
     def _instruction_for(self, node: int | None, reply: TrainReply) -> Sent:
         """The instruction that a reply answers."""
         members = self._state.members
-        if node is None or not (sent := self._tickets.find(reply.ticket, node)):
+        if node is None or not (sent := self._tickets.find(reply.request_id, node)):
             raise RejectedError("It is late or repeated.")
         if reply.site != sent.site:
             members.disconnect(sent.site)

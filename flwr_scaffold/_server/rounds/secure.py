@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._core import summand
+from ..._core import contribution
 from ..._core.algorithm import Arrays, blocks, cast_like
+from ..._core.contribution import FEWEST_SITES, MOST_SITES, Contribution
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction, TrainReply
-from ..._core.summand import FEWEST_SITES, MOST_SITES, Summand
 from ..reported.report import Report
 from ..state import State
 from ..stored.totals import Totals
@@ -29,16 +29,16 @@ _TRIES = 3  # of a round's sum
 _TRIES_AFRESH = 8
 _MOST_DROP_OUTS = 4  # of one site, before a fresh total goes without it
 
-Summed = tuple[Summand, dict[str, str]]  # a sum, and its id under each site that is in it
+Summed = tuple[Contribution, dict[str, str]]  # a sum, and its id under each site that is in it
 
 
 def check_size(model: Arrays, controls: bool) -> None:
     """Refuse a model whose first sum would not fit into a message."""
-    if (size := summand.most_bytes(model, controls)) > summand.LONGEST_VECTOR:
+    if (size := contribution.most_bytes(model, controls)) > contribution.LONGEST_VECTOR:
         values = sum(array.size for array in model.values())
         raise ScaffoldError(
             f"The model has {values / 1e6:.1f} M values, and secure_aggregation has room for "
-            f"{values * summand.LONGEST_VECTOR / size / 1e6:.1f} M, as gRPC carries 2 GB at most. "
+            f"{values * contribution.LONGEST_VECTOR / size / 1e6:.1f} M, as gRPC carries 2 GB at most. "
             "Send fewer arrays, such as adapters alone."
         )
 
@@ -157,22 +157,22 @@ class SecureRound(Round[Totals]):
             threshold=max(FEWEST_SITES, len(sites) // 2 + 1),
             may_unmask=lambda nodes: may_unmask({site_at[node] for node in nodes}),
         )
-        if summand.OUT_OF_RANGE in result.drop_outs.values() and instruction.ranges:
+        if contribution.OUT_OF_RANGE in result.drop_outs.values() and instruction.ranges:
             totals.ranges = None  # nothing was unmasked, and the site is not at fault
             return self._sum(sites, may_unmask, afresh=afresh)
         for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
-            if not (self._is_resuming and reason == summand.LOST_CONTROL):
+            if not (self._is_resuming and reason == contribution.LOST_CONTROL):
                 report.warn("{} dropped out", site, reason)
             self._drop_outs[site] += 1
-            totals.stale |= reason == summand.LOST_CONTROL
+            totals.stale |= reason == contribution.LOST_CONTROL
         if result.total is None:
             if not (self._is_resuming and totals.stale and not afresh):
                 report.warn("A secure sum was given up", None, result.why_not)
             return None
-        total = summand.decode(
+        total = contribution.decode(
             result.total, state.model.x, state.settings.controls, instruction.ranges
         )
-        totals.ranges = summand.next_ranges(total.peaks, instruction.ranges)
+        totals.ranges = contribution.next_ranges(total.peaks, instruction.ranges)
         summed = sorted(site_at[node] for node in result.metric_names)
         self._fold(total, summed)
         if len(names := set(result.metric_names.values())) > 1:
@@ -180,22 +180,22 @@ class SecureRound(Round[Totals]):
             report.tell("The metrics are left out", None, why)
         shared = names.pop() if len(names) == 1 else "[]"
         report.site_metrics.append(_mean_metrics(total, shared))
-        return total, dict.fromkeys(summed, instruction.ticket)
+        return total, dict.fromkeys(summed, instruction.request_id)
 
     def _instruction(self, *, afresh: bool) -> SecureInstruction:
         shared = self.instruction
         return SecureInstruction(
-            **shared.model_dump(exclude={"task", "ticket"}),
+            **shared.model_dump(exclude={"task", "request_id"}),
             model=shared.model,
             global_control=shared.global_control,
-            ticket=uuid.uuid4().hex,
+            request_id=uuid.uuid4().hex,
             afresh=afresh,
             ranges=None if afresh else self._totals.ranges,
             uniform=self._state.settings.weighting == "uniform",
             weight_key=self._link.weight_key,
         )
 
-    def _fold(self, total: Summand, sites: list[str]) -> None:
+    def _fold(self, total: Contribution, sites: list[str]) -> None:
         """The sum enters the cohort's mean as one reply."""
         state, figures, report = self._state, total.figures, self.report
         x, weight = state.model.x, figures["weight"]
@@ -212,13 +212,13 @@ class SecureRound(Round[Totals]):
         report.uncontrolled({name: cast_like(each, x[name]) for name, each in buffers.items()})
         self._drifts.append((weight, figures["drift"] / weight))
         if guarded := figures["guarded"]:
-            report.measure("correction-kept", guarded, figures["gate"] / guarded)
+            report.measure("correction-kept", guarded, figures["guard_factor"] / guarded)
         for site in sites:
             self.accepted.append(site)
             state.members.heard(site, self.number, in_step=True)
 
 
-def _mean_metrics(total: Summand, names: str) -> tuple[float, dict[str, Any]]:
+def _mean_metrics(total: Contribution, names: str) -> tuple[float, dict[str, Any]]:
     """The examples in a sum, and the mean of its sites' metrics. `names` lists those, as JSON."""
     examples, values = total.figures["examples"], np.array(total.metrics)
     metrics: dict[str, Any] = {}

@@ -48,7 +48,7 @@ class Update:
         def derived(name: str) -> Iterator[NDArray]:
             mean = c[name] if name in c else np.zeros_like(delta[name])
             for change, own, of_all in in_blocks(delta[name], control[name], mean):
-                yield sgd_move(change, own, of_all, reply.step_sums[name], reply.gate)
+                yield sgd_move(change, own, of_all, reply.step_sums[name], reply.guard_factor)
 
         return {
             name: blocks(explicit[name]) if name in explicit else derived(name)

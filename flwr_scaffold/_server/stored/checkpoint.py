@@ -66,7 +66,7 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
     metadata = _Metadata(
         round=last_round,
         seed=state.seed,
-        series=state.series,
+        series=state.run_id,
         settings=state.settings.model_dump(exclude={"state_dir"}),
         sampling=sampling,
         layout=layout,
@@ -110,7 +110,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
-        series=metadata.series or metadata.controls.get("series") or secrets.token_hex(16),
+        run_id=metadata.series or metadata.controls.get("series") or secrets.token_hex(16),
         round=metadata.round,
         layout=layout,
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},

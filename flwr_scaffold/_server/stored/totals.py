@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from ..._core.contribution import Contribution, Ranges
 from ..._core.messages import Payload
-from ..._core.summand import Ranges, Summand
 from .ledger import Entry
 
 
@@ -23,7 +23,7 @@ class Totals(BaseModel):
     stale: bool = False  # the total holds a part that no site has
     ranges: Ranges = None  # of the values that the next sum has room for
 
-    def add(self, summed: Summand, ids: dict[str, str]) -> None:
+    def add(self, summed: Contribution, ids: dict[str, str]) -> None:
         """Count one secure sum, and note its id for the sites in it."""
         for name, trainers in summed.trained.items():
             if (key := f"control/{name}") in summed.arrays and (trainers or name in self.total):

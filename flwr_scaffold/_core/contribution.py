@@ -27,11 +27,11 @@ Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
 
 _WIDE = [2.0**24, 2.0**-5, 2.0**-34]  # the digits' units
 _SCALAR = [2.0 ** (63 - 29 * digit) for digit in range(6)]
-_FIGURES = "weight", "examples", "weight change", "norm change", "drift", "gate", "guarded"
+_FIGURES = "weight", "examples", "weight change", "norm change", "drift", "guard_factor", "guarded"
 
 
 @dataclass
-class Summand:
+class Contribution:
     """One site's part or, as all of it adds up, the sum of several."""
 
     arrays: Arrays  # w_i(y − x) as "move/NAME", and the change of w_i·c_i as "control/NAME"
@@ -42,7 +42,7 @@ class Summand:
 
 
 def shapes_of(model: Arrays, controls: bool) -> dict[str, tuple[int, ...]]:
-    """The keys and shapes of a summand's arrays, which are the same whatever a site trains."""
+    """The keys and shapes of a contribution's arrays, which are the same whatever a site trains."""
     floats = [name for name, array in model.items() if controls and array.dtype.kind == "f"]
     moves = {f"move/{name}": array.shape for name, array in model.items()}
     return moves | {f"control/{name}": model[name].shape for name in floats}
@@ -54,18 +54,18 @@ def rounded(array: NDArray, key: str, ranges: Ranges) -> NDArray:
     return np.asarray(np.rint(array / unit) * unit)
 
 
-def encode(summand: Summand, ranges: Ranges) -> NDArray:
-    """A summand as one vector of whole numbers."""
+def encode(contribution: Contribution, ranges: Ranges) -> NDArray:
+    """A contribution as one vector of whole numbers."""
     scalars = [
-        *(summand.figures[name] for name in _FIGURES),
-        *summand.trained.values(),
-        *summand.peaks.values(),
-        *summand.metrics,
-        *[0.0] * (MOST_METRICS - len(summand.metrics)),
+        *(contribution.figures[name] for name in _FIGURES),
+        *contribution.trained.values(),
+        *contribution.peaks.values(),
+        *contribution.metrics,
+        *[0.0] * (MOST_METRICS - len(contribution.metrics)),
     ]
     parts = [
         (np.array(scalars), _SCALAR),
-        *((a, _units(k, ranges)) for k, a in summand.arrays.items()),
+        *((a, _units(k, ranges)) for k, a in contribution.arrays.items()),
     ]
     for array, units in parts:
         peak = np.abs(array).max(initial=0)
@@ -84,8 +84,8 @@ def most_bytes(model: Arrays, controls: bool) -> int:
     return 8 * len(_WIDE) * sum(map(math.prod, shapes_of(model, controls).values()))
 
 
-def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Summand:
-    """The summand that a sum of such vectors stands for."""
+def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Contribution:
+    """The contribution that a sum of such vectors stands for."""
     shapes, rest = shapes_of(model, controls), total
 
     def take(size: int, units: list[float]) -> NDArray:
@@ -101,7 +101,7 @@ def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Sum
         key: take(math.prod(shape), _units(key, ranges)).reshape(shape)
         for key, shape in shapes.items()
     }
-    return Summand(arrays, figures, trained, list(scalars), peaks)
+    return Contribution(arrays, figures, trained, list(scalars), peaks)
 
 
 def next_ranges(peaks: dict[str, float], last: Ranges) -> Ranges:
