@@ -202,7 +202,7 @@ def test_correct_gradients_keeps_each_leafs_device_and_dtype():
 def test_the_guard_adds_its_products_on_one_device():
     pairs = [(each, each) for each in on(META, CPU, CPU)]
     with Calls() as calls:
-        OnDevice().gate(pairs, 1.0)
+        OnDevice().guard_factor(pairs, 1.0)
     sums = [tree_leaves(args) for name, args, _ in calls.seen if name == "add"]
     assert len(sums) == 3 and all(getattr(each, "is_meta", True) for each in tree_leaves(sums))
 

@@ -189,7 +189,7 @@ TAMPERINGS = {
     "long site id": (set_field(site="x" * 10_001), "at most 10000 characters"),
     "broken npy header": (break_npy_header, "broken header"),
     "truncated": (truncate, "malformed"),
-    "bad header": (set_field(gate="wide"), "malformed"),
+    "bad header": (set_field(guard_factor="wide"), "malformed"),
     "newer format": (set_field(format=99), "Upgrade flwr-scaffold"),
 }
 

@@ -142,7 +142,7 @@ def sgd_move(
 ) -> NDArray:
     """y − x after plain SGD, from the controls alone: −Kη(Δc_i + c), where `step_sum` is Kη.
 
-    `control` is the new c_i, and `guard_factor` the mean share of the correction that the guard let in.
+    `control` is the new c_i, and `guard_factor` is the guard's mean factor over the steps.
     """
     direction = np.asarray(delta + global_control)
     if guard_factor is not None and guard_factor != 1:

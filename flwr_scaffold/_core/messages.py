@@ -16,6 +16,7 @@ Payload = Annotated[Arrays, SkipValidation, Field(exclude=True, repr=False)]
 Init = Literal["gradient", "zeros"]
 Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
 
+MESSAGE_FORMAT = 5  # the server and its sites must agree on it
 LONGEST_SITE_ID = 10_000  # characters
 MOST_WARNINGS = 8  # in one reply
 # Far beyond real use, and close enough that no weighted sum overflows in float32.

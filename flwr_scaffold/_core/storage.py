@@ -18,7 +18,7 @@ import xxhash
 from .algorithm import Arrays, NDArray, widen
 from .errors import ScaffoldError
 
-FORMAT = 4
+FILE_FORMAT = 5
 _PARTIAL = ".partial"
 
 Groups = Mapping[str, Arrays]
@@ -60,19 +60,19 @@ def unflatten(arrays: Arrays) -> dict[str, Arrays]:
     return groups
 
 
-def check_format(found: object, what: str, oldest: int = 1) -> None:
-    """Raise unless this release can read the format version that was found."""
-    if str(found) not in map(str, range(oldest, FORMAT + 1)):
+def check_format(found: object, what: str) -> None:
+    """Raise unless this release can read a file of the format that was found."""
+    if str(found) not in map(str, range(1, FILE_FORMAT + 1)):
         raise ScaffoldError(
-            f"{what} has format {found!r}, and this flwr-scaffold writes format {FORMAT}. "
-            "Upgrade flwr-scaffold to the same release on the server and at every site."
+            f"{what} has format {found!r}, and this flwr-scaffold reads formats 1 to "
+            f"{FILE_FORMAT}. Upgrade flwr-scaffold."
         )
 
 
 def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = False) -> None:
     """Write a file whole or not at all. With `durable`, a crash leaves the old one or the new."""
     arrays = {name: np.asarray(array, order="C") for name, array in flatten(groups).items()}
-    header = {"format": str(FORMAT), "facts": metadata, "checksum": digest(arrays, metadata)}
+    header = {"format": str(FILE_FORMAT), "facts": metadata, "checksum": digest(arrays, metadata)}
     partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -161,7 +161,8 @@ def _summable(metrics: dict[str, Any], weight_key: str) -> Arrays:
     }
     if sum(each.size for each in numbers.values()) > contribution.MOST_METRICS:
         raise ScaffoldError(
-            f"A secure sum has room for {contribution.MOST_METRICS} numbers of metrics. Report fewer."
+            f"A secure sum has room for {contribution.MOST_METRICS} numbers of metrics. "
+            "Report fewer."
         )
     # The server warns of a metric that some site has left out.
     return {name: each for name, each in numbers.items() if (np.abs(each) < 1e15).all()}

@@ -57,7 +57,7 @@ class SiteStore:
             arrays = storage.flatten(kept)
             size = packets.size(records) + sum(array.nbytes for array in arrays.values())
             if size <= _CONTEXT_LIMIT:
-                records[key] = ConfigRecord({"format": storage.FORMAT, "facts": metadata})
+                records[key] = ConfigRecord({"format": storage.FILE_FORMAT, "facts": metadata})
                 records[key + ".arrays"] = packets.to_record(arrays)
                 return
         raise ScaffoldError(

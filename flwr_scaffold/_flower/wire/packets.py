@@ -14,8 +14,8 @@ from pydantic import Field, TypeAdapter
 
 from ..._core.algorithm import Arrays, NDArray
 from ..._core.errors import PAIRING, ScaffoldError
-from ..._core.messages import EnrolInstruction, Packet, TrainInstruction
-from ..._core.storage import FORMAT, check_format, unflatten
+from ..._core.messages import MESSAGE_FORMAT, EnrolInstruction, Packet, TrainInstruction
+from ..._core.storage import unflatten
 
 HEADER = "scaffold"
 NPY = "numpy.ndarray"  # Flower's name for the encoding
@@ -83,7 +83,8 @@ def _npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
 def header(packet: Packet, model_key: str = "arrays") -> str:
     """The JSON text with all of a packet that is not an array."""
     names = {group: list(arrays) for group, arrays in packet.groups().items()}
-    return json.dumps({"format": FORMAT, "names": names, "key": model_key, **packet.model_dump()})
+    envelope = {"format": MESSAGE_FORMAT, "names": names, "key": model_key}
+    return json.dumps(envelope | packet.model_dump())
 
 
 def text_in(content: RecordDict, field: str) -> str | None:
@@ -198,7 +199,11 @@ def _decode(parse: Parser[P], text: object, split: Callable[[dict[str, Any]], Gr
         if len(text) > _LONGEST_HEADER:
             raise ValueError(f"its header has more than {_LONGEST_HEADER:,} characters")
         fields = pydantic_core.from_json(text)  # it limits the nesting
-        check_format(fields["format"], "The message", oldest=FORMAT)
+        if fields["format"] != MESSAGE_FORMAT:
+            raise ScaffoldError(
+                f"The message has format {fields['format']!r}, not {MESSAGE_FORMAT}. Upgrade "
+                "flwr-scaffold to the same release on the server and at every site."
+            )
         groups = split(fields)
         return parse(fields | {group: groups.get(group, {}) for group in _GROUPS})
     except (IndexError, KeyError, OverflowError, TypeError, ValueError) as error:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from ..._core.errors import ScaffoldError
-from ..._core.storage import FORMAT, check_format
+from ..._core.storage import FILE_FORMAT, check_format
 
 HISTORY = "history.jsonl"
 
@@ -57,7 +57,13 @@ def flat(kind: Kind, metrics: Metrics) -> dict[str, float]:
 
 def append(folder: Path, number: int, kind: Kind, metrics: Metrics, **extra: Any) -> None:
     """Add a line with the metrics that are numbers."""
-    line = {"format": FORMAT, "round": number, "kind": kind, "metrics": _as_json(metrics), **extra}
+    line = {
+        "format": FILE_FORMAT,
+        "round": number,
+        "kind": kind,
+        "metrics": _as_json(metrics),
+        **extra,
+    }
     if "sites" in extra:
         line["sites"] = {site: _as_json(each) for site, each in sorted(extra["sites"].items())}
     try:

@@ -72,7 +72,7 @@ def rounding_seed(state: State[Any]) -> int:
 
 
 def _shared_instruction(state: State[Any]) -> TrainInstruction:
-    """x, c and the settings, which every site gets. Each site's copy gets a request_id of its own."""
+    """x, c and the settings, which every site gets. Each site's copy gets its own request id."""
     settings, x, seed = state.settings, state.model.x, rounding_seed(state)
     packed, decays = codec.encode_control(
         state.global_control(exact=False), settings.bits, str(seed), x

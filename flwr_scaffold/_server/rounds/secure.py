@@ -38,8 +38,8 @@ def check_size(model: Arrays, controls: bool) -> None:
         values = sum(array.size for array in model.values())
         raise ScaffoldError(
             f"The model has {values / 1e6:.1f} M values, and secure_aggregation has room for "
-            f"{values * contribution.LONGEST_VECTOR / size / 1e6:.1f} M, as gRPC carries 2 GB at most. "
-            "Send fewer arrays, such as adapters alone."
+            f"{values * contribution.LONGEST_VECTOR / size / 1e6:.1f} M, as gRPC carries 2 GB at "
+            "most. Send fewer arrays, such as adapters alone."
         )
 
 
