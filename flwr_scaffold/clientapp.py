@@ -8,7 +8,7 @@ from flwr.app import Context, Error, Message, MetricRecord
 
 from ._flower.site.handler import correct_gradients
 from ._flower.site.mod import ScaffoldMod
-from ._flower.site.own_state import SITS_OUT, OwnState
+from ._flower.site.own_state import OwnState
 from ._flower.site.store import SiteStore, StateDir
 from ._flower.wire import packets
 from ._flower.wire.compatibility import refuse_rewriters
@@ -74,10 +74,10 @@ class Local:
         """
         reply = self._session.finished()
         if self._own.was_lost:  # the handler may have read it before the block put it back
-            self._own.put_back()
             if not self.enrolling:
-                return Message(Error(0, SITS_OUT), reply_to=self._message)
-        self._own.save(reply)
+                return Message(Error(0, self._own.sit_out()), reply_to=self._message)
+            self._own.put_back()
+        reply.own_state = self._own.save()
         values = {**(metrics or {}), "num-examples": num_examples}
         if self.enrolling and not self._session.gives_control:
             values = {}  # the server has no use for them

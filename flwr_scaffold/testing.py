@@ -15,6 +15,7 @@ from flwr.serverapp import Grid
 
 from ._core.errors import listed
 from ._flower.server.clock import Clock, SimulatedClock
+from ._flower.site.store import LARGEST_CONTEXT
 from ._flower.wire import compatibility, packets
 
 __all__ = ["InProcessGrid"]
@@ -22,8 +23,6 @@ __all__ = ["InProcessGrid"]
 Site = int | str
 Config = Mapping[str, bool | float | int | str]
 Seconds = float | Sequence[float] | Mapping[Any, float] | Callable[[Any], float]
-
-_KEPT_STATE = 100e6  # bytes of Context.state that a SuperNode is known to keep
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class InProcessGrid(Grid):
         except Exception as error:
             context.state = before
             return compatibility.node_error(error, message)
-        if packets.size(context.state) > _KEPT_STATE:
+        if packets.size(context.state) > LARGEST_CONTEXT:
             context.state = before
         return reply
 

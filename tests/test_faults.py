@@ -206,7 +206,7 @@ def test_context_state_is_not_trusted_with_too_much(caplog):
     train("message", federation, problem.initial(), 2)
     state = read_site_state(federation.context(0))
     assert state.round == 2 and not state.mean_anchor
-    assert list(federation.context(1).state) == ["the user's", "flwr-scaffold.trained"]
+    assert list(federation.context(1).state) == ["the user's", "flwr-scaffold.stamp"]
     assert "Give the site a state_dir" in caplog.text and "uncorrected" not in caplog.text
 
 
@@ -243,4 +243,4 @@ def test_a_site_sweeps_what_a_kill_left_in_its_folder(tmp_path):
         2,
         after({1: litter}),
     )
-    assert {each.stem for each in tmp_path.glob("*/*/*")} == {"state", "series", "trained"}
+    assert {each.stem for each in tmp_path.glob("*/*/*")} == {"state", "series"}

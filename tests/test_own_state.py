@@ -99,7 +99,8 @@ def test_without_its_folder_its_loss_is_warned_of_once(form, has_folders, tmp_pa
     first.run(3, state_dir=tmp_path / "server", fraction=0.75, seed=1)
     assert "started afresh" not in caplog.text
     second.run(6, state_dir=tmp_path / "server")
-    assert caplog.text.count("Site '0': Context.state was emptied") == 1
+    (warning,) = [each for each in warnings_in(caplog) if "Context.state was emptied" in each]
+    assert "'0'" in warning
 
 
 def test_a_round_that_a_resume_repeats_counts_twice(tmp_path):

@@ -19,15 +19,25 @@ DIGIT = 2**29
 MOST_METRICS = 64  # numbers
 LONGEST_VECTOR = 2.1e9  # bytes. With the rest of its message it must fit gRPC's 2 GiB.
 
-# A site that drops out says why. The server acts on these two.
+# A site that drops out says why. The server acts on these.
 LOST_CONTROL = "It no longer holds the control that was counted, so the controls are summed afresh."
 OUT_OF_RANGE = "Its values have outgrown the range of the sum, which is taken again, wider."
+NOTHING_TO_TRAIN = "It has nothing to train."
 
 Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
 
 _WIDE = [2.0**24, 2.0**-5, 2.0**-34]  # the digits' units
 _SCALAR = [2.0 ** (63 - 29 * digit) for digit in range(6)]
-_FIGURES = "weight", "examples", "weight change", "norm change", "drift", "guard_factor", "guarded"
+_FIGURES = (
+    "weight",
+    "examples",
+    "weight change",
+    "norm change",
+    "drift",
+    "guard_factor",
+    "guarded",
+    "adaptive",
+)
 
 
 @dataclass

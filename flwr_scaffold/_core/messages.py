@@ -46,6 +46,7 @@ class Instruction(Packet):
     model: Payload = {}  # x
     bits: Bits = None
     seed: int = 0  # of the rounding to `bits`
+    weight_key: str = "num-examples"  # the metric in which the site is to give its weight
 
 
 class EnrolInstruction(Instruction):
@@ -90,7 +91,15 @@ class SecureInstruction(TrainInstruction):
     afresh: bool  # give the whole w_i·c_i, not its change
     ranges: dict[str, int] | None
     uniform: bool
-    weight_key: str
+
+
+class OwnStateReport(BaseModel):
+    """What a site says of the state that its own handlers keep, so that the server sees a gap."""
+
+    before: int = Field(ge=0)  # the state's counter when the message came
+    after: int = Field(ge=0)  # and when the reply left. Every change adds one.
+    round: int = Field(ge=0)  # the last round of training that the state had seen
+    problem: str | None = None  # why the state may not last
 
 
 class Reply(Packet):
@@ -99,6 +108,8 @@ class Reply(Packet):
     site: str = Field(min_length=1, max_length=LONGEST_SITE_ID)
     version: str = ""  # digest of the new c_i
     stored: bool = False  # the site has stored it
+    adaptive: bool = False  # its optimiser is Adam, or scales each weight's step as Adam does
+    own_state: OwnStateReport | None = None
     delta: Payload = {}  # Δc_i
     num_examples: Annotated[Any, Field(exclude=True)] = None
     metrics: Annotated[dict[str, Any], SkipValidation, Field(exclude=True)] = {}
@@ -111,6 +122,7 @@ class EnrolReply(Reply):
     GROUPS = ("delta",)
 
     init: Init | None = None  # the first control that it gave
+    previous_version: str = ""  # of the control that it held before, in case its reply was lost
     layout: Layout | None = None  # none under the mod
     whole_model: bool  # it must be sent the frozen and tied arrays too
 
@@ -121,7 +133,7 @@ class TrainReply(Reply):
     GROUPS = ("delta", "moves", "buffers")
 
     source: Source
-    steps: int = Field(ge=1, le=HEAVIEST)  # K
+    steps: int = Field(ge=0, le=HEAVIEST)  # K. It is 0 if the site had nothing to train.
     # Kη, for each parameter whose y − x follows from the controls
     step_sums: dict[str, Annotated[float, Field(gt=0)]] = {}
     moves: Payload = {}  # y − x, for the other parameters
@@ -142,3 +154,10 @@ class TrainReply(Reply):
         """The digest of the update, which shows it unchanged. `version` does that for the delta."""
         metadata = json.dumps([self.step_sums, self.guard_factor, self.ties], sort_keys=True)
         return digest(flatten({"moves": self.moves, "buffers": self.buffers}), metadata)
+
+
+class SecureReply(BaseModel):
+    """What a site says in the clear, beside its masked contribution to a secure sum."""
+
+    metric_names: str  # JSON, with the shape of each
+    own_state: OwnStateReport | None = None

@@ -114,10 +114,10 @@ def read(path: Path, *, mapped: bool = False) -> tuple[dict[str, Arrays], str]:
     return unflatten(arrays), header["facts"]
 
 
-def checksum_in(path: Path) -> str:
-    """The checksum that a file states, without reading its arrays."""
+def read_metadata(path: Path) -> str:
+    """A file's metadata alone, which is not checked against its checksum."""
     with _open(path) as file:
-        return str(file.metadata()["checksum"])
+        return str(file.metadata()["facts"])
 
 
 def view(path: Path) -> dict[str, Arrays]:

@@ -34,6 +34,8 @@ class Member:
     longest_silence: int = 0  # that it has come back from
     dormant: bool = False
     backoff: Backoff | None = None  # between the tries of a dormant site
+    own_counter: int = 0  # of its own state, as it last reported it
+    unanswered: int = 0  # the last round that it may have trained without the server hearing of it
 
 
 @dataclass(slots=True)

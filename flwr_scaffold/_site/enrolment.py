@@ -33,6 +33,7 @@ def without_control(
         request_id=instruction.request_id,
         site=store.site,
         version=digest(state.control) if state else "",
+        previous_version=state._previous if state else "",
         stored=True,
         layout=layout,
         whole_model=whole_model,

@@ -89,6 +89,7 @@ class SiteRound:
             rounding=rounding,
             _anchors=training.anchors,
             _trace=self.correction.trace,
+            _previous=self._instruction.version,
             _told=list(dict.fromkeys([*self.correction.notices, *self._told]))[:MOST_WARNINGS],
         )
         return not control or save_state(self._store, state)
@@ -121,6 +122,7 @@ class SiteRound:
             buffers=training.buffers,
             ties=training.ties,
             guard_factor=guard_factor,
+            adaptive=training.adaptive,
             lag=self._lag,
             warnings=self.correction.notices[:MOST_WARNINGS],
             infos=self.correction.remarks[:MOST_WARNINGS],

@@ -81,6 +81,7 @@ class SecureRound:
             "drift": squared_norm(arrays[f"move/{name}"] for name in ends) / weight,
             "guard_factor": weight * (training.guard_factor or 0.0),
             "guarded": weight * (training.guard_factor is not None),
+            "adaptive": weight * training.adaptive,
         }
         numbers = _summable(metrics, instruction.weight_key)
         part = contribution.Contribution(

@@ -49,6 +49,7 @@ class SiteState:
     rounding: float = 0.0  # the most that `bits` can have moved c_i from the mean of its draws
     _anchors: AnchorSummary
     _trace: Trace | None
+    _previous: str = ""  # the version of the control that this one has replaced
     _told: Sequence[str] = ()  # the notices that the site has logged
 
     @cached_property
@@ -104,6 +105,7 @@ def load_state(store: Store) -> SiteState | None:
             rounding=metadata.get("rounding", 0.0),
             _anchors=AnchorSummary(start, groups.get("offset", {}), metadata["spread"]),
             _trace=trace,
+            _previous=metadata.get("previous", ""),
             _told=metadata.get("told", []),
         )
     except (ScaffoldError, KeyError, TypeError, ValueError) as error:
@@ -123,6 +125,7 @@ def save_state(store: Store, state: SiteState) -> bool:
         "order": list(state.control),
         "trace": trace and trace.folder.name,
         "aliases": trace.aliases if trace else {},
+        "previous": state._previous,
         "told": state._told,
     }
     groups = {"control": state.control, "start": anchors.start, "offset": anchors.offset}

@@ -97,4 +97,5 @@ class LocalResult:
     ties: dict[str, str] = field(default_factory=dict)
     step_sums: dict[str, float] = field(default_factory=dict)  # Kη, under plain SGD
     guard_factor: float | None = None  # the guard's mean t
+    adaptive: bool = False  # the optimiser is Adam, or scales each weight's step as Adam does
     anchors: AnchorSummary = field(default_factory=AnchorSummary)

@@ -46,7 +46,9 @@ class GridLink:
     def encode(self, requests: Requests) -> Iterator[Message]:
         encoder = packets.Encoder(self._model_key)
         for node, instruction in requests:
-            content = encoder.content(instruction)
+            content = encoder.content(
+                instruction.model_copy(update={"weight_key": self.weight_key})
+            )
             content.update(self._configs)
             self.traffic.sent += packets.size(content)
             yield Message(content, node, MessageType.TRAIN, group_id=str(instruction.round))

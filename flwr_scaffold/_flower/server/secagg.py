@@ -16,6 +16,7 @@ from flwr.serverapp import Grid
 
 from ..._core.algorithm import NDArray
 from ..._core.contribution import DIGIT, MOST_SITES, OUT_OF_RANGE
+from ..._core.messages import SecureReply
 from ..._server.rounds.link import Requests, SecureSum
 from ..wire import compatibility, packets
 from .grid_link import GridLink
@@ -46,7 +47,7 @@ class SecureGridLink(GridLink):
         except (IndexError, KeyError, TypeError, ValueError) as error:
             result.why_not = f"A reply is malformed ({error!r}). Remove any mod that changes them."
         result.total = strategy.total()
-        for node in result.metric_names:  # one that is lost at unmasking is in the sum
+        for node in result.replies:  # one that is lost at unmasking is in the sum
             result.drop_outs.pop(node, None)
         return result
 
@@ -91,8 +92,11 @@ class _OneSum(FedAvg):
     def aggregate_fit(
         self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: Any
     ) -> tuple[None, dict[str, Scalar]]:
-        names = {proxy.node_id: str(each.metrics["names"]) for proxy, each in results}
-        self._means, self._result.metric_names = results[0][1].parameters.tensors, names
+        self._result.replies = {
+            proxy.node_id: SecureReply.model_validate_json(str(result.metrics[packets.HEADER]))
+            for proxy, result in results
+        }
+        self._means = results[0][1].parameters.tensors
         return None, {}
 
     def total(self) -> NDArray | None:
@@ -101,6 +105,6 @@ class _OneSum(FedAvg):
             return None
         total = np.concatenate(list(map(packets.view, self._means)))
         self._means.clear()
-        total *= len(self._result.metric_names)
+        total *= len(self._result.replies)
         np.rint(total, out=total)
         return total

@@ -1,5 +1,6 @@
 """SCAFFOLD as a client of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -34,7 +35,7 @@ from ..._torch.session import Session
 from ..._torch.tensors import assign, to_array
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters
-from .own_state import SITS_OUT, OwnState
+from .own_state import OwnState
 from .store import SiteStore, StateDir
 
 Scalars = dict[str, Scalar]
@@ -219,18 +220,21 @@ class ScaffoldClient(NumPyClient):
         instruction = packets.from_list(packets.INSTRUCTION, ins.config, arrays)
         own = self._own_state(instruction)
         if own.was_lost and instruction.task == "train":  # `client_fn` may have read it in vain
-            return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, SITS_OUT), Parameters([], ""), 0, {})
+            status = Status(Code.FIT_NOT_IMPLEMENTED, own.sit_out())
+            return FitRes(status, Parameters([], ""), 0, {})
         result = fit(ins)
         if own.was_lost:
             own.put_back()
-        own.save()
+        if (own_state := own.save()) and (header := result.metrics.get(packets.HEADER)):
+            fields = json.loads(str(header)) | {"own_state": own_state.model_dump()}
+            result.metrics[packets.HEADER] = json.dumps(fields)
         return result
 
     def _evaluate_and_save(
         self, evaluate: Callable[[EvaluateIns], EvaluateRes], ins: EvaluateIns
     ) -> EvaluateRes:
         if (own := self._own_state()).was_lost:
-            return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, SITS_OUT), 0.0, 0, {})
+            return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, own.sit_out()), 0.0, 0, {})
         result = evaluate(ins)
         own.save()
         return result

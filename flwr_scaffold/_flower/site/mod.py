@@ -6,9 +6,14 @@ from typing import Literal
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 
-from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError
-from ..._core.messages import EnrolInstruction, Reply, SecureInstruction, TrainInstruction
+from ..._core.messages import (
+    EnrolInstruction,
+    Reply,
+    SecureInstruction,
+    SecureReply,
+    TrainInstruction,
+)
 from ..._site import enrolment
 from ..._site.round import SiteRound, check_anchors
 from ..._site.secure import SecureRound
@@ -78,16 +83,20 @@ class ScaffoldMod:
         own = OwnState(context, self._state_dir, instruction)
         if isinstance(instruction, EnrolInstruction):
             reply = enrolment.without_control(instruction, store, None, whole_model=True)
+            reply.own_state = own.save()
             return _answer(message, reply, None)
         site_round = SiteRound(instruction, store, self._anchors, None)
         theirs, training = handler.train(
             message, site_round.correction, lambda plain: call_next(plain, context)
         )
-        trained = site_round.reply(training) if training else None
-        own.save(trained)
-        return _answer(message, trained, theirs) if trained else theirs
+        own_state = own.save()
+        if not training:
+            return theirs
+        trained = site_round.reply(training)
+        trained.own_state = own_state
+        return _answer(message, trained, theirs)
 
-    def _part(self, message: Message, context: Context, call_next: Next) -> tuple[NDArray, str]:
+    def _part(self, message: Message, context: Context, call_next: Next) -> secagg.Part:
         """Train, for a secure sum."""
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)
@@ -97,10 +106,11 @@ class ScaffoldMod:
         theirs, training = handler.train(
             message, secure_round.correction, lambda plain: call_next(plain, context)
         )
-        own.save()
+        own_state = own.save()
         if not training:
             raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
-        return secure_round.part(training, packets.metrics_in(theirs.content))
+        vector, names = secure_round.part(training, packets.metrics_in(theirs.content))
+        return vector, SecureReply(metric_names=names, own_state=own_state)
 
 
 def _read(message: Message) -> EnrolInstruction | TrainInstruction:

@@ -1,43 +1,36 @@
 """What a site's own handlers keep in ``Context.state``: a personal head, or a privacy accountant.
 
-Flower empties that at each restart and each new run. A site with a folder stores a copy under the
-id that our run keeps through its resumes, and leaves that copy's checksum in the context.
+Flower empties that at each restart and each new run. So a site with a folder stores a copy under
+our run id, which stays the same through resumes. A counter goes up with every change. Of the
+context and the copy, the one with the higher counter wins, and each reply reports the counter.
 """
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
+from flwr.app import ConfigRecord, Context
+from pydantic import BaseModel
 
 from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError, logger
-from ..._core.messages import (
-    MOST_WARNINGS,
-    EnrolInstruction,
-    Instruction,
-    Reply,
-    TrainInstruction,
-    TrainReply,
-)
+from ..._core.messages import Instruction, OwnStateReport, TrainInstruction
+from ..wire import packets
 from ..wire.compatibility import SECAGG_STATE
-from .store import KEY, StateDir, site_folder, site_id
+from . import records
+from .store import KEY, LARGEST_CONTEXT, StateDir, site_folder, site_id
 
-_MARK, _TRAINED = f"{KEY}.own", f"{KEY}.trained"
-_KINDS: dict[str, Any] = {"arrays": ArrayRecord, "config": ConfigRecord, "metrics": MetricRecord}
+_STAMP_KEY = f"{KEY}.stamp"
 
-SITS_OUT = (
-    "The site was restarted, and its own state came back only after its code had begun. It sits "
-    "this message out, and needs nothing."
-)
-_STARTED_AFRESH = (
-    "Context.state was emptied in the middle of the run, so what the handlers keep there, such as "
-    "a privacy accountant or a personal head, has started afresh. Give the site a state_dir that "
-    "lasts."
-)
+
+class _Stamp(BaseModel):
+    """Which version of its own state a site has, in its context or in its copy."""
+
+    run_id: str = ""
+    counter: int = 0
+    round: int = 0  # the last round of training that it has seen
+    checksum: str = ""  # of the records, to tell when they change
 
 
 class OwnState:
@@ -46,114 +39,118 @@ class OwnState:
     def __init__(
         self, context: Context, state_dir: StateDir, instruction: Instruction | None = None
     ) -> None:
-        self._context, self._instruction = context, instruction
-        self._is_blank = not any(key.startswith(KEY) and key != _MARK for key in context.state)
-        series = _series(context, state_dir, instruction)
-        folder = series and site_folder(context, state_dir, series)
+        self._context = context
+        self._training_round = instruction.round if isinstance(instruction, TrainInstruction) else 0
+        stamp = _Stamp.model_validate(dict(context.state.get(_STAMP_KEY, {})))
+        self._run_id = _run_id(context, state_dir, instruction) or stamp.run_id
+        folder = self._run_id and site_folder(context, state_dir, self._run_id)
         self._path = folder / "own.safetensors" if folder else None
-        self._stored = self._path and self._path.exists() and storage.checksum_in(self._path)
-        self.was_lost = bool(self._stored) and self._stored != self._mark()
+        # Flower may hand on the context of another run, whose counter means nothing here.
+        self._found = stamp if stamp.run_id == self._run_id else _Stamp()
+        self.was_lost = self._stored_stamp().counter > self._found.counter
         if self.was_lost:
             self.put_back()
 
     def put_back(self) -> None:
         """Replace the site's own records with the stored ones."""
         assert self._path
-        groups, text = storage.read(self._path)
-        for key in self._records():
+        groups, metadata = storage.read(self._path)
+        self._found, text = _parse(metadata)
+        data = groups.get("bytes", {})
+        self._found.run_id, self._found.checksum = self._run_id, _checksum(text, data)
+        for key in self._own_records():
             del self._context.state[key]
-        self._context.state.update(_decode(text, groups.get("bytes", {})))
-        self._leave_mark(str(self._stored))
+        self._context.state.update(records.decode(text, data))
+        self._context.state[_STAMP_KEY] = ConfigRecord(self._found.model_dump())
 
-    def save(self, reply: Reply | None = None) -> None:
-        """Store the records, before the `reply` leaves, and tell it if they have been lost."""
-        records, asked = self._records(), self._instruction
-        if self._path and (records or self._stored):
-            text, data = _encode(records)
-            if (checksum := storage.digest(storage.flatten({"bytes": data}), text)) != self._stored:
-                self._write(self._path, text, data)
-            self._leave_mark(checksum)
-        if isinstance(asked, EnrolInstruction) and asked.init:  # the server counts that as training
-            self._note_training()
-        if not isinstance(asked, TrainInstruction):
-            return
-        is_first_here = self._note_training() and self._is_blank
-        if records:
-            self._context.state[_TRAINED] = ConfigRecord()
-        if records and is_first_here and asked.version and asked.round > 1:
-            logger.warning("Site %r: %s", site_id(self._context), _STARTED_AFRESH)
-            if isinstance(reply, TrainReply):
-                reply.warnings = [_STARTED_AFRESH, *reply.warnings][:MOST_WARNINGS]
+    def sit_out(self) -> str:
+        """Skip this message, as the site's code has read the context too early. Return why."""
+        self.put_back()
+        self.save()
+        if too_large := self._too_large():
+            return f"{too_large} Use ScaffoldMod, which puts it back before your code runs."
+        return (
+            "The site was restarted, and its own state came back only after its code had begun. "
+            "It sits this message out, and needs nothing."
+        )
 
-    def _write(self, path: Path, text: str, data: Arrays) -> None:
-        try:
-            storage.write(path, {"bytes": data}, text, durable=True)
-        except ScaffoldError as error:
-            if self._stored:  # an old copy would come back as if it were the last
-                raise
-            logger.warning("Site %r keeps no copy of its state: %s", site_id(self._context), error)
+    def save(self) -> OwnStateReport | None:
+        """Store the records, before the reply leaves. Return what the server is to hear of them."""
+        own, found = self._own_records(), self._found
+        if not (own or found.counter):
+            return None
+        text, data = records.encode(own)
+        checksum = _checksum(text, data)
+        stamp = _Stamp(
+            run_id=self._run_id,
+            counter=found.counter + (checksum != found.checksum),
+            round=self._training_round or found.round,
+            checksum=checksum,
+        )
+        self._context.state[_STAMP_KEY] = ConfigRecord(stamp.model_dump())
+        problem = self._store(stamp, text, data)
+        return OwnStateReport(
+            before=found.counter, after=stamp.counter, round=found.round, problem=problem
+        )
 
-    def _note_training(self) -> bool:
-        """Leave a trace of this run in the folder. Return whether there was none."""
+    def _store(self, stamp: _Stamp, text: str, data: Arrays) -> str | None:
+        """Bring the copy up to date. Return why the state may not last, if it may not."""
         if not self._path:
-            return True
-        storage.sweep(self._path.parent)
-        if is_new := not (trace := self._path.with_name("trained.safetensors")).exists():
-            _note(trace, {})
-        return is_new
+            too_large = self._too_large()
+            return too_large and f"{too_large} Give the site a state_dir."
+        # In a simulation, a handler that outlasts its timeout may end after a later one.
+        stored = self._stored_stamp()
+        is_overtaken = stored.counter > self._found.counter and stored.round > stamp.round
+        if is_overtaken or stored.counter == stamp.counter == self._found.counter:
+            return None
+        metadata = json.dumps({"stamp": stamp.model_dump(), "records": text})
+        try:
+            storage.sweep(self._path.parent)
+            storage.write(self._path, {"bytes": data}, metadata, durable=True)
+        except ScaffoldError as error:
+            if stored.counter:  # the old copy would come back as if it were the last
+                raise
+            logger.warning("Site %r: %s", site_id(self._context), error)
+            return "It keeps no copy of its state, which a restart would lose. Check its state_dir."
+        return None
 
-    def _records(self) -> dict[str, Any]:
+    def _too_large(self) -> str | None:
+        if (size := packets.size(self._context.state)) <= LARGEST_CONTEXT:
+            return None
+        return (
+            f"Its Context.state has {size / 1e6:.0f} MB, and Flower may drop one above "
+            f"{LARGEST_CONTEXT / 1e6:.0f} MB after every message."
+        )
+
+    def _stored_stamp(self) -> _Stamp:
+        if self._path and self._path.exists():
+            return _parse(storage.read_metadata(self._path))[0]
+        return _Stamp()
+
+    def _own_records(self) -> dict[str, Any]:
         state = self._context.state
         return {key: state[key] for key in state if not key.startswith((KEY, SECAGG_STATE))}
 
-    def _mark(self) -> object:
-        return self._context.state[_MARK]["checksum"] if _MARK in self._context.state else None
 
-    def _leave_mark(self, checksum: str) -> None:
-        self._context.state[_MARK] = ConfigRecord({"checksum": checksum})
+def _parse(metadata: str) -> tuple[_Stamp, str]:
+    """A copy's stamp, and the text of its records."""
+    fields = json.loads(metadata)
+    if isinstance(fields, list):  # format 4 has the records alone
+        return _Stamp(counter=1), metadata
+    return _Stamp.model_validate(fields["stamp"]), fields["records"]
 
 
-def _series(context: Context, state_dir: StateDir, instruction: Instruction | None) -> str | None:
-    """Our run's id. An evaluation does not name it, so it is noted under Flower's run."""
+def _checksum(text: str, data: Arrays) -> str:
+    return storage.digest(data, text)
+
+
+def _run_id(context: Context, state_dir: StateDir, instruction: Instruction | None) -> str | None:
+    """Our run id. An evaluation does not name it, so it is noted in the folder of Flower's run."""
     if not (folder := site_folder(context, state_dir)):
-        return None
+        return instruction and instruction.run_id
     note = folder / "series.safetensors"
     noted: str | None = json.loads(storage.read(note)[1])["series"] if note.exists() else None
     if instruction and instruction.run_id != noted:
-        _note(note, {"series": instruction.run_id})
+        with suppress(ScaffoldError):  # a site that cannot write still trains
+            storage.write(note, {}, json.dumps({"series": instruction.run_id}), durable=True)
     return instruction.run_id if instruction else noted
-
-
-def _note(path: Path, facts: dict[str, str]) -> None:
-    with suppress(ScaffoldError):  # a site that cannot write still trains, and says so there
-        storage.write(path, {}, json.dumps(facts), durable=True)
-
-
-def _encode(records: dict[str, Any]) -> tuple[str, Arrays]:
-    """The records as JSON, and beside it the bytes that they hold."""
-    data: Arrays = {}
-
-    def plain(value: bytes | Array) -> dict[str, Any]:
-        if isinstance(value, Array):
-            return {"array": [value.dtype, value.shape, value.stype, value.data]}
-        data[key := str(len(data))] = np.frombuffer(value, np.uint8)
-        return {"bytes": key}
-
-    found = [
-        [key, kind, list(record.items())]
-        for key, record in records.items()
-        for kind, of_kind in _KINDS.items()
-        if isinstance(record, of_kind)
-    ]
-    return json.dumps(found, default=plain), data
-
-
-def _decode(text: str, data: Arrays) -> dict[str, Any]:
-    def value(plain: dict[str, Any]) -> bytes | Array:
-        if "bytes" in plain:
-            return data[plain["bytes"]].tobytes()
-        dtype, shape, stype, values = plain["array"]
-        return Array(dtype, tuple(shape), stype, values)
-
-    found = json.loads(text, object_hook=value)
-    return {key: _KINDS[kind](dict(items)) for key, kind, items in found}

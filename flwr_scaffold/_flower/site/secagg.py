@@ -11,12 +11,13 @@ from flwr.common import NDArrays, Scalar
 from ..._core.algorithm import NDArray, blocks
 from ..._core.contribution import FEWEST_SITES
 from ..._core.errors import ScaffoldError
-from ..wire import compatibility
+from ..._core.messages import SecureReply
+from ..wire import compatibility, packets
+
+Part = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
 
 
-def answer_stage(
-    message: Message, context: Context, part: Callable[[Message], tuple[NDArray, str]]
-) -> Message:
+def answer_stage(message: Message, context: Context, part: Callable[[Message], Part]) -> Message:
     """A site's answer to one of the four stages. In the third, `part` trains."""
     if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
         raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
@@ -27,9 +28,9 @@ def answer_stage(
         def fit(
             self, parameters: NDArrays, config: dict[str, Scalar]
         ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-            vector, names = part(compatibility.without_stage(message))
+            vector, reply = part(compatibility.without_stage(message))
             # In pieces, Flower's temporaries are small. All but the vector travels in the clear.
-            return blocks(vector), 1, {"names": names}
+            return blocks(vector), 1, {packets.HEADER: reply.model_dump_json()}
 
     def client_fn(context: Context) -> Client:
         return OnePart().to_client()

@@ -18,8 +18,9 @@ StateDir = str | PathLike[str] | None
 
 KEY = "flwr-scaffold"  # with which our records in Context.state start
 
-# A SuperNode keeps 100 MB of Context.state, and drops 200 MB without a word.
-_CONTEXT_LIMIT = 64 * 2**20
+# A SuperNode is known to keep 100 MB of Context.state, and drops 200 MB without a word.
+LARGEST_CONTEXT = 100e6  # bytes
+_CONTEXT_LIMIT = 64 * 2**20  # up to which we add our own records
 
 
 def read_site_state(context: Context, state_dir: StateDir = None) -> SiteState | None:

@@ -17,6 +17,7 @@ from .common import rounding_seed
 from .link import Failure, Link
 from .optimizer import Model
 from .outliers import judge
+from .own_state import check_own_state
 from .quorum import Arrivals
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
@@ -139,6 +140,7 @@ class Enrolment:
                 continue
             connection = Connection(node, self._enter_first_control(reply), reply.whole_model)
             members.admit(reply.site, connection, state.round + 1)
+            check_own_state(members, reply.site, reply.own_state, state.round + 1, report)
             admitted.append(reply.site)
         self._weigh_first_controls(report, with_control)
         if back := [site for site in admitted if site in known]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeVar
 
 from ..._core.algorithm import NDArray
-from ..._core.messages import Instruction, Reply
+from ..._core.messages import Instruction, Reply, SecureReply
 from ..stored.scratch import Parked, Scratch
 
 R = TypeVar("R", bound=Reply)
@@ -84,14 +84,12 @@ class SecureSum:
 
     total: NDArray | None = None
     why_not: str = "Too many sites dropped out for the rest to stay hidden."
-    metric_names: dict[int, str] = field(default_factory=dict)  # for each node in the total
+    replies: dict[int, SecureReply] = field(default_factory=dict)  # for each node in the total
     drop_outs: dict[int, str] = field(default_factory=dict)  # node → reason
 
 
 class SecureLink(Link, Protocol):
     """A link that can also take a secure sum."""
-
-    weight_key: str
 
     def secure_sum(
         self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]

@@ -21,6 +21,7 @@ from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
 from .outliers import fewest_replies, judge
+from .own_state import check_own_state
 from .quorum import Quorum, busy_sites
 from .stand_ins import StandIns
 from .tickets import Broadcast, Sent, Tickets
@@ -93,7 +94,11 @@ class PlainRound(Round[Ledger]):
         if sent and sent.site not in self._state.members.sites:  # it has been retired since
             return None
         try:
-            update = check_reply(reply, self._instruction_for(node, reply), self._state)
+            sent = self._instruction_for(node, reply)
+            check_own_state(
+                self._state.members, sent.site, reply.own_state, sent.broadcast.round, self.report
+            )
+            update = check_reply(reply, sent, self._state)
             check_shapes(reply.buffers, self._shapes)
         except RejectedError as reason:
             self.report.reject(sent.site if sent else reply.site, reason)

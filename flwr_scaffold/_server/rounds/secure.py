@@ -24,6 +24,7 @@ from ..state import State
 from ..stored.totals import Totals
 from .common import CohortSize, Round
 from .link import Answers, Requests, SecureLink
+from .own_state import check_own_state
 
 _TRIES = 3  # of a round's sum
 _TRIES_AFRESH = 8
@@ -173,9 +174,11 @@ class SecureRound(Round[Totals]):
             result.total, state.model.x, state.settings.controls, instruction.ranges
         )
         totals.ranges = contribution.next_ranges(total.peaks, instruction.ranges)
-        summed = sorted(site_at[node] for node in result.metric_names)
+        summed = sorted(site_at[node] for node in result.replies)
         self._fold(total, summed)
-        if len(names := set(result.metric_names.values())) > 1:
+        for node, reply in result.replies.items():
+            check_own_state(state.members, site_at[node], reply.own_state, self.number, report)
+        if len(names := {reply.metric_names for reply in result.replies.values()}) > 1:
             why = "Not every site reports the same, finite ones."
             report.tell("The metrics are left out", None, why)
         shared = names.pop() if len(names) == 1 else "[]"
@@ -192,7 +195,6 @@ class SecureRound(Round[Totals]):
             afresh=afresh,
             ranges=None if afresh else self._totals.ranges,
             uniform=self._state.settings.weighting == "uniform",
-            weight_key=self._link.weight_key,
         )
 
     def _fold(self, total: Contribution, sites: list[str]) -> None:
