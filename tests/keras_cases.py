@@ -17,7 +17,7 @@ from flwr_scaffold.clientapp import ScaffoldMod, uncorrected
 from flwr_scaffold.keras import corrected
 
 from .fedavg import fedavg_app
-from .federation import Federation, train, warnings_in
+from .federation import Federation, header, train, warnings_in
 from .problems import Quadratic
 from .sites import expected
 from .step_cases import CASES, check, check_with_no_control_yet
@@ -115,6 +115,23 @@ def test_the_control_is_the_mean_of_the_true_gradients(name):
     )
     state = read_site_state(federation.context(0))
     assert (state.control["0"].item(), state.steps) == (pytest.approx(mean), steps)
+
+
+@pytest.mark.parametrize(
+    "name", ["sgd", "adamw", "nadam", "rmsprop", "adagrad", "adafactor", "ftrl", "lion"]
+)
+def test_the_site_reports_adam_and_its_kin(name):
+    def fit(site, number, arrays):
+        corrected(name).apply([ops.ones((1, 1))], [variable := keras.Variable(arrays[0])])
+        return {"0": variable.numpy()}, 1
+
+    def spy(message, context, call_next):
+        said.append(header(reply := call_next(message, context))["adaptive"])
+        return reply
+
+    said = []
+    train("message", Federation(fedavg_app(fit, mods=[spy, ScaffoldMod()]), 1), ZERO, 1)
+    assert said == [False, name != "sgd"]
 
 
 def network():

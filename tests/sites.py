@@ -1,5 +1,7 @@
 """Problem Q for a handler that is one function of a dict of tensors, in each form of site."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -43,8 +45,13 @@ def sgd(parameters, rate=0.02, **options):
     return torch.optim.SGD(parameters, rate, **options)
 
 
-def federate(loop, start, rounds=40, form="mod", optimizer=sgd, mod=None, mods=(), **options):
-    """`loop(parameters, optimizer, site, round)` trains. Under the mod it may return tensors."""
+def federate(
+    loop, start, rounds=40, form="mod", optimizer=sgd, mod=None, mods=(), replies=None, **options
+):
+    """`loop(parameters, optimizer, site, round)` trains. Under the mod it may return tensors.
+
+    `mod` has the site's arguments, in any form. The list `replies` gets all that leaves a site.
+    """
     start = {name: np.array(values) for name, values in start.items()}
 
     def model_with(arrays):
@@ -68,15 +75,23 @@ def federate(loop, start, rounds=40, form="mod", optimizer=sgd, mod=None, mods=(
             def train_loop(self, config):
                 loop(tensors, stepper, site_of(context), config["server-round"])
 
-        return Client(context, model, [], None, stepper, num_examples=1).to_client()
+        return Client(context, model, [], None, stepper, num_examples=1, **mod or {}).to_client()
 
     def with_block(message, context):
         model, tensors, stepper = model_with(start.values())
-        with correct_drift(message, context, model, stepper) as local:
+        with correct_drift(message, context, model, stepper, **mod or {}) as local:
             loop(tensors, stepper, site_of(context), message.content["config"]["server-round"])
         return local.reply(1)
 
     api = "message" if form in ("mod", "correct_drift") else "numpy-client"
     apps = {"correct_drift": with_block, "ScaffoldClient": ClientApp(client_fn)}
     app = apps.get(form) or fedavg_app(fit, api, [ScaffoldMod(**mod or {}), *mods])
-    return train(api, Federation(app, 4), start, rounds, **{"seed": 0} | options)
+    federation = Federation(app, 4)
+
+    def respond(site, message, context):
+        replies.append(reply := federation.handle(message, context))
+        return copy.deepcopy(reply)
+
+    if replies is not None:
+        federation.respond = respond
+    return train(api, federation, start, rounds, **{"seed": 0} | options)

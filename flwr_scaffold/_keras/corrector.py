@@ -28,6 +28,8 @@ Tensor = Any
 Variable = Any
 
 PREFIX = "scaffold_"  # of our variables' names
+# Adam and its kin each have one of these settings, and SGD has none.
+_ADAPTIVE = "beta_2", "epsilon", "epsilon_2", "initial_accumulator_value"
 
 
 class Round(Protocol):
@@ -65,6 +67,7 @@ class Corrector:
         self.variables: list[Variable] = []  # of the model
         self.foreign_step = foreign_step(optimizer)
         self.interferes: bool | None = None  # known once such a step has been taken or traced
+        self.is_adaptive = any(hasattr(optimizer, setting) for setting in _ADAPTIVE)
         self.keeps_an_average: bool = optimizer.use_ema
         self._optimizer, self._round_mark = optimizer, 0.0
         self._build, self._apply = optimizer.build, optimizer.apply

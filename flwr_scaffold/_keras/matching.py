@@ -115,6 +115,7 @@ class KerasMatcher:
             },
             end={name: returned[name] for name in trained},
             guard_factor=guard_factor if correction.guard else None,
+            adaptive=any(corrector.is_adaptive for corrector, _ in self._recorded),
         )
 
     def _take_on(self, corrector: Corrector, *, may_be_loaded: bool) -> None:

@@ -15,7 +15,7 @@ from .._site import notices
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
 from .group import Group, Pool, Tracked
-from .optimizers import is_schedule_free, parameters_of, plain_sgd_rates
+from .optimizers import is_adaptive, is_schedule_free, parameters_of, plain_sgd_rates
 from .probe import Probe
 from .tensors import Count, beside, clipped, to_array, to_arrays, total
 from .witness import Witness
@@ -37,7 +37,7 @@ class Corrector:
         self._guarded_steps: Count = 0.0
         self._probes: list[Probe] = []  # of the step under way
         self._ends_unseen = False  # an uncorrected step, or the library's own average, comes last
-        self._in_backward = False
+        self._in_backward = self._adaptive = False
         self._token = object()  # tells this round's marks from older ones
 
     @property
@@ -53,6 +53,7 @@ class Corrector:
             return len(parameters) < len(own)
         if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
             groups = self._groups[key] = self._make_groups(optimizer, parameters)
+            self._adaptive |= bool(groups) and is_adaptive(optimizer)
         if not groups:
             return False
         count = 1.0 if taken is None else taken
@@ -96,7 +97,9 @@ class Corrector:
         if not any(counts.values()):
             raise never_stepped()
         steps = round(max(map(counts.__getitem__, stepped.values() or counts)))
-        result = LocalResult(steps=steps, mean_gradient={}, start={}, end={})
+        result = LocalResult(
+            steps=steps, mean_gradient={}, start={}, end={}, adaptive=self._adaptive
+        )
         if not self._correction.enabled:
             return result
         for name, each in stepped.items():

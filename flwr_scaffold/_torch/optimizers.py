@@ -36,6 +36,13 @@ def is_private(optimizer: Any) -> bool:
     return optimizer is not None
 
 
+def is_adaptive(optimizer: Optimizer) -> bool:
+    """Whether it is Adam or its kin. Their settings show that, whichever library they are from."""
+    if held := held_by(optimizer):
+        return any(map(is_adaptive, held))
+    return any(group.keys() & {"betas", "eps", "etas"} for group in optimizer.param_groups)
+
+
 def check_kind(optimizer: Optimizer) -> None:
     for kind, reason in _REFUSED.items():
         if isinstance(optimizer, kind):

@@ -16,7 +16,7 @@ from .binding import Binding
 from .corrector import Corrector
 from .holder import Holder, hold
 from .hooks import intercept
-from .optimizers import innermost, is_private
+from .optimizers import innermost, is_adaptive, is_private
 from .tensors import to_array, to_arrays
 
 
@@ -83,6 +83,7 @@ class Session:
         reply = enrolment.without_control(
             instruction, self._store, binding.layout, whole_model=self._whole_model
         )
+        reply.adaptive = is_adaptive(self._optimizer)
         if self._init:
             reply = enrolment.with_control(
                 reply,
