@@ -1,6 +1,7 @@
 """A round that does not wait for its slowest site, on a simulated clock."""
 
 import json
+import mmap
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flwr_scaffold import ScaffoldError, ScaffoldStrategy, read_site_state
-from flwr_scaffold._server.stored.scratch import Scratch
+from flwr_scaffold._server.stored.spill import SpillFile
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 
@@ -201,7 +202,7 @@ def test_what_late_replies_need_is_not_kept_in_memory():
         found.extend(each for sent in done.strategy._run._tickets for each in held(sent))
 
     run(timed({0: 3}), 6, look)
-    assert found and {type(each.base).__name__ for each in found} == {"mmap"}
+    assert found and all(isinstance(each.base, mmap.mmap) for each in found)
 
 
 def test_frozen_arrays_are_not_written_for_a_busy_site(monkeypatch):
@@ -209,8 +210,10 @@ def test_frozen_arrays_are_not_written_for_a_busy_site(monkeypatch):
         x, frozen = arrays
         return {"x": x - correct_gradients([x - site, None])[0] / 2, "frozen": frozen}, 1
 
-    written, put = set(), Scratch.put
-    monkeypatch.setattr(Scratch, "put", lambda *given: written.update(given[2]) or put(*given))
+    written, write = set(), SpillFile.write
+    monkeypatch.setattr(
+        SpillFile, "write", lambda *given, owner: written.update(given[1]) or write(*given, owner)
+    )
     start, options = {"x": np.zeros(2), "frozen": np.ones(9)}, {"quorum": 0.75, "timeout": 99}
     assert train("message", timed({0: 3}, fit=fit), start, 6, **options).total("late")
     assert "x/x" in written and not any("frozen" in key for key in written)

@@ -6,17 +6,17 @@ from typing import Any, cast
 from .._core.algorithm import Arrays
 from .._core.errors import ScaffoldError
 from .reported.report import Report
+from .rounds.cached_buffers import CachedBuffers
 from .rounds.common import CohortSize
 from .rounds.enrolment import Enrolment
 from .rounds.link import Link, SecureLink
 from .rounds.plain import PlainRound
 from .rounds.secure import SecureRound, check_size
-from .rounds.stand_ins import StandIns
 from .rounds.tickets import Tickets
 from .run import Run
 from .settings import Settings
 from .stored.checkpoint import CONTROLS
-from .stored.ledger import Ledger
+from .stored.ledger import Ledger, LedgerMetadata
 from .stored.totals import Totals
 
 
@@ -34,17 +34,17 @@ class PlainRun(Run[Ledger]):
             ledger.check()
             ledger.prune()
         self._enrolment = Enrolment(self.state, ledger)
-        self._tickets, self._stand_ins = Tickets(), StandIns()
+        self._tickets, self._cached_buffers = Tickets(), CachedBuffers()
 
     def check_control(self) -> float:
         return self.state.controls.check()
 
     def _no_controls(self, folder: Path | None) -> Ledger:
-        return Ledger(folder and folder / CONTROLS, {}, {})
+        return Ledger(folder and folder / CONTROLS, {}, LedgerMetadata())
 
     def _new_round(self, link: Link, report: Report, size: CohortSize) -> PlainRound:
         return PlainRound(
-            self.state, link, report, size, self._tickets, self._stand_ins, self.quorum
+            self.state, link, report, size, self._tickets, self._cached_buffers, self.quorum
         )
 
     def _save(self) -> None:

@@ -16,7 +16,7 @@ from flwr.app import DEFAULT_TTL, ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from ..._server.rounds.link import Errand, Task, Wait
-from ..._server.stored.scratch import Parked, Scratch
+from ..._server.stored.spill import Spilled, SpillFile
 from ..wire import packets
 from .clock import clock_of
 from .pulls import RemotePulls, pulls_from
@@ -125,8 +125,8 @@ class Mailbox:
                 self._close(key)
 
     @cached_property
-    def _disk(self) -> Scratch:
-        return Scratch()
+    def _disk(self) -> SpillFile:
+        return SpillFile()
 
     def _longest_reply(self, node: int, task: Task) -> float:
         """Of a node that has trained. Before its first evaluation, any other node's counts too."""
@@ -166,17 +166,17 @@ class Mailbox:
 class _Held:
     """A reply that came before it was wanted. Its arrays wait on disk."""
 
-    def __init__(self, reply: Message, disk: Scratch) -> None:
+    def __init__(self, reply: Message, disk: SpillFile) -> None:
         records = reply.content.values() if reply.has_content() else []
         of_arrays = (record for record in records if isinstance(record, ArrayRecord))
         self._reply, self._arrays = reply, [each for r in of_arrays for each in r.values()]
         data = (np.frombuffer(array.data, np.uint8) for array in self._arrays)
-        self._parked = Parked({"data": {str(k): each for k, each in enumerate(data)}}, disk)
+        self._spilled = Spilled({"data": {str(k): each for k, each in enumerate(data)}}, disk)
         for array in self._arrays:
             array.data = b""
 
     def release(self) -> Message:
-        for array, data in zip(self._arrays, self._parked.read()["data"].values(), strict=True):
+        for array, data in zip(self._arrays, self._spilled.read()["data"].values(), strict=True):
             array.data = data.tobytes()
         return self._reply
 

@@ -78,7 +78,7 @@ class Shown:
             node, answer = reader.sender(each), reader.read(each, TrainReply)
             if update := self._round.check(node, answer):
                 shown = reader.with_model(each, self._pack(_encoded(update)))
-                self._round.park(update)
+                self._round.spill(update)
                 self._behind[node] = update, reader.model_in(shown)
                 yield shown
             elif isinstance(answer, Failure) and not answer.answered:

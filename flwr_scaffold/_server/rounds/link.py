@@ -8,7 +8,7 @@ from typing import Literal, Protocol, TypeVar
 
 from ..._core.algorithm import NDArray
 from ..._core.messages import Instruction, Reply, SecureReply
-from ..stored.scratch import Parked, Scratch
+from ..stored.spill import Spilled, SpillFile
 
 R = TypeVar("R", bound=Reply)
 Task = Literal["enrol", "train", "evaluate"]
@@ -107,14 +107,14 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
         places: dict[int | None, int] = {node: place for place, node in enumerate(nodes)}
         yield from sorted(answers, key=lambda answer: places.get(answer[0], -1))
         return
-    queue, disk = deque(nodes), Scratch()
+    queue, disk = deque(nodes), SpillFile()
     expected = set(queue)
-    early: dict[int, tuple[R | Failure, Parked | None]] = {}
+    early: dict[int, tuple[R | Failure, Spilled | None]] = {}
 
     def release(node: int) -> Iterator[tuple[int, R | Failure]]:
-        answer, parked = early.pop(node)
-        if parked and not isinstance(answer, Failure):
-            answer = answer.model_copy(update=parked.read())
+        answer, spilled = early.pop(node)
+        if spilled and not isinstance(answer, Failure):
+            answer = answer.model_copy(update=spilled.read())
         yield node, answer
 
     for node, answer in answers:
@@ -126,7 +126,7 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
         elif isinstance(answer, Failure):
             early[node] = answer, None
         else:
-            early[node] = answer.without_arrays(), Parked(answer.groups(), disk)
+            early[node] = answer.without_arrays(), Spilled(answer.groups(), disk)
         del answer  # or it would stay in memory while the next one arrives
         expected -= {node}
         while queue and queue[0] in early:

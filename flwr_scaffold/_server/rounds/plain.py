@@ -17,13 +17,13 @@ from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
+from .cached_buffers import CachedBuffers
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Link, Requests, in_order
 from .outliers import fewest_replies, judge
 from .own_state import check_own_state
 from .quorum import Quorum, busy_sites
-from .stand_ins import StandIns
 from .tickets import Broadcast, Sent, Tickets
 from .update import Update
 from .weigh import Verdict, balance
@@ -44,12 +44,12 @@ class PlainRound(Round[Ledger]):
         report: Report,
         size: CohortSize,
         tickets: Tickets,
-        stand_ins: StandIns,
+        cached_buffers: CachedBuffers,
         quorum: Quorum | None,
     ) -> None:
         super().__init__(state, link, report, size)
         self._tickets, self._quorum, self._tie_votes = tickets, quorum, TieVotes()
-        self._stand_ins = stand_ins
+        self._cached_buffers = cached_buffers
         self._chance = 1.0  # of a free site to be sampled
         self._was_busy: set[str] = set()  # when the round began
         self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
@@ -110,8 +110,8 @@ class PlainRound(Round[Ledger]):
             self._quorum.count(update.sent.node, changes_shares=is_new)
         return update
 
-    def park(self, update: Update) -> Update:
-        update.park(self._tickets.disk)
+    def spill(self, update: Update) -> Update:
+        update.spill(self._tickets.disk)
         return update
 
     def take_chosen(self, updates: list[Update]) -> None:
@@ -129,7 +129,7 @@ class PlainRound(Round[Ledger]):
         """Weigh and fold the updates. Give up on every other site that is no longer working."""
         state, ledger = self._state, self._state.controls
         if state.settings.outlier_limit:  # all sizes must be known before the first fold
-            held = {update.reply.site: update for update in map(self.park, updates)}
+            held = {update.reply.site: update for update in map(self.spill, updates)}
             entries = {site: self._entry(update, update.drift()) for site, update in held.items()}
             for site, verdict in self._judge(entries).items():
                 self._fold(held[site], verdict)
@@ -172,7 +172,7 @@ class PlainRound(Round[Ledger]):
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         state.layout.learn(update.moves().keys())
         if self._quorum:
-            self._stand_ins.keep(reply.site, weight, update.read("buffers"))
+            self._cached_buffers.keep(reply.site, weight, update.read("buffers"))
 
         self.accepted.append(reply.site)
         self.report.accept(reply, weight, share, late=is_late)
@@ -207,7 +207,7 @@ class PlainRound(Round[Ledger]):
         state = self._state
         state.layout.retie(self._tie_votes, state.model.x)
         unheard = (self._was_busy | self._busy) - set(self.accepted) - state.members.dormant()
-        self._stand_ins.add_to(self._cohort_mean, unheard, self._chance, state.layout)
+        self._cached_buffers.add_to(self._cohort_mean, unheard, self._chance, state.layout)
         super().step()
         self._tickets.carry_over(state.model.x)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..._core.algorithm import Arrays, is_same, norm
 from ..._core.messages import TrainInstruction
-from ..stored.scratch import Parked, Scratch
+from ..stored.spill import Spilled, SpillFile
 from .weigh import NO_SIZES, Sizes
 
 
@@ -17,22 +17,22 @@ class Broadcast:
         self.round, self.bits = instruction.round, instruction.bits
         self._names = list(instruction.model)
         self._x, self._c = instruction.model, instruction.decoded_control()
-        self._parked: list[Parked] = []
+        self._spilled: list[Spilled] = []
         self.control_norm = norm(self._c.values())
         self.usual: Sizes = NO_SIZES  # among the replies of its round, once that has ended
 
     def arrays(self) -> tuple[Arrays, Arrays]:
         """x and c."""
         x, c = self._x, self._c
-        for groups in map(Parked.read, self._parked):
+        for groups in map(Spilled.read, self._spilled):
             x, c = x | groups["x"], c | groups["c"]
         return {name: x[name] for name in self._names}, c
 
-    def park(self, model: Arrays, disk: Scratch) -> None:
+    def spill(self, model: Arrays, disk: SpillFile) -> None:
         """Move to disk all that today's model does not hold anyway, as it does frozen arrays."""
         outdated = {name: x for name, x in self._x.items() if not is_same(x, model[name])}
         if outdated or self._c:
-            self._parked.append(Parked({"x": outdated, "c": self._c}, disk))
+            self._spilled.append(Spilled({"x": outdated, "c": self._c}, disk))
         self._x, self._c = {name: model[name] for name in self._x.keys() - outdated.keys()}, {}
 
 
@@ -51,7 +51,7 @@ class Tickets:
 
     def __init__(self) -> None:
         self._by_ticket: dict[str, Sent] = {}
-        self.disk = Scratch()  # replies that wait use it too, as its pages are quick to reuse
+        self.disk = SpillFile()  # replies that wait use it too, as its pages are quick to reuse
 
     def __iter__(self) -> Iterator[Sent]:
         return iter(list(self._by_ticket.values()))
@@ -71,4 +71,4 @@ class Tickets:
     def carry_over(self, model: Arrays) -> None:
         """End a round. What it takes to decode the late replies waits on disk, not in memory."""
         for broadcast in {sent.broadcast for sent in self}:
-            broadcast.park(model, self.disk)
+            broadcast.spill(model, self.disk)

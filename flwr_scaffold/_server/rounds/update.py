@@ -15,7 +15,7 @@ from ..._core.algorithm import (
     squared_norm,
 )
 from ..._core.messages import TrainReply
-from ..stored.scratch import Parked, Scratch
+from ..stored.spill import Spilled, SpillFile
 from .tickets import Sent
 
 
@@ -28,17 +28,17 @@ class Update:
         """`arrays` has the new control, and the reply's own groups as they were decoded."""
         self.reply, self.sent = reply.without_arrays(), sent
         self.squared_control = squared_control  # ‖c_i‖²
-        self._arrays: dict[str, Arrays] | Parked = arrays
+        self._arrays: dict[str, Arrays] | Spilled = arrays
 
-    def park(self, disk: Scratch) -> None:
+    def spill(self, disk: SpillFile) -> None:
         """Wait on disk, so that memory does not grow with the cohort."""
-        if not isinstance(self._arrays, Parked):
-            self._arrays = Parked(self._arrays, disk)
+        if not isinstance(self._arrays, Spilled):
+            self._arrays = Spilled(self._arrays, disk)
 
     def read(self, group: str) -> Arrays:
         """The new "control", its "delta", or the "buffers"."""
         arrays = self._arrays
-        return (arrays.read() if isinstance(arrays, Parked) else arrays)[group]
+        return (arrays.read() if isinstance(arrays, Spilled) else arrays)[group]
 
     def moves(self) -> dict[str, Iterable[NDArray]]:
         """y − x for each array that was trained, in blocks that are made as they are read."""

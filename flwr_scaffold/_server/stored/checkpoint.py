@@ -15,7 +15,7 @@ from ..reported.history import HISTORY
 from ..rounds.optimizer import Model
 from ..settings import Settings
 from ..state import State
-from .ledger import Ledger
+from .ledger import Ledger, LedgerMetadata
 from .totals import Totals
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -118,7 +118,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         members=Members(metadata.members, metadata.retired, metadata.lapsed),
         controls=Totals(total=total, **metadata.controls)
         if settings.secure_aggregation
-        else Ledger(folder / CONTROLS, total, metadata.controls),
+        else Ledger(folder / CONTROLS, total, LedgerMetadata(**metadata.controls)),
         train_config=metadata.train_config,
     )
     return state, metadata.sampling

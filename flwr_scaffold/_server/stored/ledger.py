@@ -3,19 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from ..._core import storage
 from ..._core.algorithm import Arrays, in_blocks, norm, squared_norm
 from ..._core.errors import ScaffoldError
-from .scratch import Scratch
+from .controls import ControlFolder, SpilledControls
 
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
 _STALE_SCALE = 1e4  # how far `scale` may exceed every present term
@@ -50,59 +48,24 @@ class Entry:
         return self.share * math.sqrt(self.squared_norm)
 
 
-class ControlFolder:
-    """Controls as files that outlive the process, used as `Scratch` is. A file never changes.
+class LedgerMetadata(BaseModel):
+    """What a checkpoint holds of the ledger, besides its total."""
 
-    A file is written while the next reply is checked, one at a time.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._keys = {each.stem for each in path.glob("[0-9a-f]" * 32 + ".safetensors")}
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: dict[str, Future[None]] = {}
-
-    def keys(self) -> set[str]:
-        return set(self._keys)
-
-    def put(self, key: str, arrays: Arrays) -> None:
-        if key not in self._keys:
-            self.flush()
-            write = partial(storage.write, self._file(key), {"control": arrays}, durable=True)
-            self._writing[key] = self._writer.submit(write)
-            self._keys.add(key)
-
-    def flush(self) -> None:
-        """Wait until every control is on disk."""
-        while self._writing:
-            self._writing.popitem()[1].result()
-
-    def view(self, key: str) -> Arrays:
-        if key in self._writing:
-            self.flush()
-        return storage.view(self._file(key)).get("control", {})
-
-    def drop(self, key: str) -> None:
-        self.flush()
-        with suppress(PermissionError):  # Windows keeps a mapped file, until the next prune
-            self._file(key).unlink(missing_ok=True)
-            self._keys.discard(key)
-
-    def _file(self, key: str) -> Path:
-        return self.path / f"{key}.safetensors"
+    entries: dict[str, Entry] = {}
+    scale: float = 0.0  # the largest term whose rounding is in the total
+    last_trained: dict[str, int] = {}  # for each array, the last round in which a site trained it
+    largest: Sequence[float] = [0.0] * 3
 
 
 class Ledger:
     """Each site's control, and `total`, which it keeps at Σ w_i c_i over the entries that count."""
 
-    def __init__(self, folder: Path | None, total: Arrays, metadata: dict[str, Any]) -> None:
-        self.total = total
-        self.entries = {site: Entry(**each) for site, each in metadata.get("entries", {}).items()}
-        self._scale: float = metadata.get("scale", 0.0)  # the largest term whose rounding it holds
-        self.last_trained: dict[str, int] = metadata.get("last_trained", {})  # by array, a round
-        self.largest: Sequence[float] = metadata.get("largest", [0.0] * 3)  # see `rounds.weigh`
+    def __init__(self, folder: Path | None, total: Arrays, metadata: LedgerMetadata) -> None:
+        self.total, self.entries = total, metadata.entries
+        self.last_trained, self._scale = metadata.last_trained, metadata.scale
+        self.largest = metadata.largest
         self._folder = folder
-        self._disk = ControlFolder(folder) if folder else Scratch()
+        self._disk = ControlFolder(folder) if folder else SpilledControls()
         self._users = Counter(entry.version for entry in self.entries.values())
 
     @property
@@ -114,13 +77,12 @@ class Ledger:
         return math.fsum(entry.share * entry.squared_norm for entry in self.counted().values())
 
     def metadata(self) -> dict[str, Any]:
-        entries = {site: asdict(entry) for site, entry in self.entries.items()}
-        return {
-            "entries": entries,
-            "scale": self._scale,
-            "last_trained": self.last_trained,
-            "largest": self.largest,
-        }
+        return LedgerMetadata(
+            entries=self.entries,
+            scale=self._scale,
+            last_trained=self.last_trained,
+            largest=self.largest,
+        ).model_dump()
 
     def counted(self) -> dict[str, Entry]:
         return {site: entry for site, entry in self.entries.items() if entry.counted}
@@ -141,8 +103,7 @@ class Ledger:
 
     def flush(self) -> None:
         """Wait until all that was `put` would survive a crash."""
-        if isinstance(self._disk, ControlFolder):
-            self._disk.flush()
+        self._disk.flush()
 
     def view(self, version: str) -> Arrays:
         """A control straight from disk, without the check that `read` makes."""
@@ -209,8 +170,8 @@ class Ledger:
 
     def prune(self) -> None:
         """Delete the controls that only the last checkpoint needed."""
-        for version in self._disk.keys() - self._users.keys():
-            self._disk.drop(version)
+        for version in self._disk.versions() - self._users.keys():
+            self._disk.delete(version)
 
     def check(self) -> float:
         """Sum the controls afresh. Return the total's distance from that, relative to its scale."""
@@ -233,8 +194,7 @@ class Ledger:
         self._users[version] -= 1
         if not self._users[version]:
             del self._users[version]
-            if not self._folder:  # no checkpoint needs it, and its pages are quick to reuse
-                self._disk.drop(version)
+            self._disk.release(version)
 
 
 def _add(totals: Arrays, weight: float, control: Arrays, less: Arrays | None = None) -> None:
