@@ -123,7 +123,7 @@ def test_a_control_damaged_on_the_server_stops_the_run(api, tmp_path, wiped):
         for site in range(4) if wiped else []:
             federation.restart(site, same_node_id=True)
 
-    with pytest.raises(ScaffoldError, match=r"damaged.*Restore"):
+    with pytest.raises(ScaffoldError, match=r"damaged.*Run again"):
         train(api, federation, problem.initial(), 4, after({2: damage}), state_dir=tmp_path)
 
 

@@ -1,5 +1,8 @@
 """What a site's own handlers keep in Context.state outlasts a restart and a resume."""
 
+import copy
+from shutil import copytree, rmtree
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +14,7 @@ from flwr_scaffold import ScaffoldClient, ScaffoldError
 from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
 
 from .fedavg import fedavg_app
-from .federation import Federation, after, site_of, train, warnings_in
+from .federation import Federation, after, header, site_of, train, warnings_in
 from .problems import Quadratic
 from .sites import descend, loss
 
@@ -105,18 +108,97 @@ def test_without_its_folder_its_loss_is_warned_of_once(form, has_folders, tmp_pa
 
 def test_a_round_that_a_resume_repeats_counts_twice(tmp_path):
     federation = (sites := Counting("mod", tmp_path / "sites")).federation()
-
-    def kill_in_round_3(site, message, context):
-        reply = federation.handle(message, context)
-        if sites.counts.get(3) == 3:
-            raise KeyboardInterrupt
-        return reply
-
-    federation.respond = kill_in_round_3
+    killed_after(federation, lambda: sites.counts.get(3) == 3)
     with pytest.raises(KeyboardInterrupt):
         sites.run(3, federation, state_dir=tmp_path / "server")
     sites.run(3, state_dir=tmp_path / "server")
     assert set(sites.counts.values()) == {4}
+
+
+def killed_after(federation, is_time):
+    def respond(site, message, context):
+        reply = federation.handle(message, context)
+        if is_time():
+            raise KeyboardInterrupt
+        return reply
+
+    federation.respond = respond
+    return federation
+
+
+@pytest.mark.parametrize("has_folders", [False, True])
+def test_a_first_round_that_was_killed_counts_or_is_warned_of(has_folders, tmp_path, caplog):
+    sites = Counting("mod", tmp_path / "sites" if has_folders else None)
+    with pytest.raises(KeyboardInterrupt):
+        federation = killed_after(sites.federation(), lambda: len(sites.counts) == 4)
+        sites.run(2, federation, state_dir=tmp_path / "server")
+    sites.run(2, state_dir=tmp_path / "server")
+    assert set(sites.counts.values()) == {2 + has_folders}
+    assert ["lacks that round" in each for each in warnings_in(caplog)] == [True] * (
+        1 - has_folders
+    )
+
+
+def test_an_older_copy_does_not_replace_the_context(tmp_path):
+    sites, away = Counting("mod", folder := tmp_path / "sites"), tmp_path / "away"
+    volume = {3: lambda _: folder.rename(away), 5: lambda _: (rmtree(folder), away.rename(folder))}
+    sites.run(7, after_round=after(volume))
+    assert set(sites.counts.values()) == {7}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_state_from_a_later_round_than_the_servers_counts_and_is_named(form, tmp_path, caplog):
+    sites = Counting(form, tmp_path / "sites")
+    sites.run(1, state_dir=tmp_path / "run")
+    copytree(tmp_path / "run", tmp_path / "backup")
+    sites.run(4, state_dir=tmp_path / "run")
+    sites.run(3, state_dir=tmp_path / "backup")
+    assert set(sites.counts.values()) == {6}
+    assert sum("from a later round" in each for each in warnings_in(caplog)) == 1
+
+
+def test_a_restart_after_a_copy_has_failed_is_named_at_the_server(tmp_path, caplog):
+    (tmp_path / "file").touch()
+    federation = (sites := Counting("mod", tmp_path / "file")).federation()
+    sites.run(3, federation, after({2: lambda _: federation.restart(0)}))
+    assert "The own state of site '0': Context.state was emptied" in caplog.text
+
+
+@pytest.mark.parametrize("has_folder", [False, True])
+def test_a_handler_that_outlasts_its_timeout_in_a_simulation(has_folder, tmp_path, caplog):
+    """Its round 2 ends after its round 3, and Flower then keeps the context of round 2."""
+    federation = (sites := Counting("mod", tmp_path if has_folder else None)).federation()
+    late = []
+
+    def respond(site, message, context):
+        if site == 0 and header(message)["round"] == 2:
+            return late.extend([message, copy.deepcopy(context)])
+        reply = federation.handle(message, context)
+        if site == 0 and header(message)["round"] == 3:
+            federation.handle(*late)
+            context.state = late[1].state
+        return reply
+
+    federation.respond = respond
+    sites.run(4, federation)
+    assert sites.counts[0] == (4 if has_folder else 3) and "lacks that round" in caplog.text
+
+
+def test_a_state_too_large_for_flower_is_named_with_its_size(tmp_path, caplog, monkeypatch):
+    for module in "testing", "_flower.site.own_state":
+        monkeypatch.setattr(f"flwr_scaffold.{module}.LARGEST_CONTEXT", 1e6)
+
+    class Hoarding(Counting):
+        def write(self, context, count):
+            context.state["head"] = ConfigRecord(
+                {"bytes": bytes(2_000_000 * (site_of(context) == 0))}
+            )
+
+    Hoarding("correct_drift", tmp_path).run(2)
+    Hoarding("mod", None).run(2)
+    first, second, *_ = warnings_in(caplog)
+    assert "has 2 MB" in first and "Use ScaffoldMod" in first
+    assert "has 2 MB" in second and "state_dir" in second
 
 
 def test_a_run_with_personal_layers_resumes_bit_for_bit(tmp_path):

@@ -71,7 +71,7 @@ def test_a_round_writes_only_what_changed(api, tmp_path):
     train(
         api, problem.federation(api), problem.initial(), 2, look, fraction=0.34, state_dir=tmp_path
     )
-    assert len(seen[1]) == len(seen[2]) == 6 + 2  # the controls, the checkpoint, the frozen arrays
+    assert len(seen[1]) == len(seen[2]) == 6 + 3  # the controls, checkpoint, frozen arrays, run id
     assert len(seen[2] - seen[1]) == 2 + 1
 
 
@@ -163,11 +163,19 @@ def test_a_newer_format_is_refused(api, folder):
     refused(api, folder, "has format '99'.*Upgrade")
 
 
-@pytest.mark.parametrize("pattern", ["checkpoint.*", "controls/*"])
-def test_a_damaged_file_is_refused(api, folder, pattern):
-    path = next(folder.glob(pattern))
+def test_a_damaged_checkpoint_is_refused(api, folder):
+    path = folder / "checkpoint.safetensors"
     path.write_bytes(path.read_bytes()[:-1] + b"!")
     refused(api, folder, "damaged")
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"!")])
+def test_a_damaged_control_is_dropped_and_its_site_gives_a_new_one(api, folder, damage, caplog):
+    damage(next(folder.glob("controls/*")))
+    problem = Regression()
+    run = train(api, problem.federation(api), problem.initial(), 3, state_dir=folder)
+    assert run.total("accepted") == 6 and run.strategy.check_control() < 1e-15
+    assert caplog.text.count("is damaged, and was dropped") == 1
 
 
 def test_a_folder_that_lost_its_checkpoint_is_not_started_over(api, folder):
@@ -242,5 +250,5 @@ def test_a_stop_at_any_write_leaves_the_last_checkpoint(tmp_path, monkeypatch, d
         for each in folder, *folder.glob("controls"):
             (each / ".tmpMcI43u").touch()  # safetensors writes under such a name first
         assert_equal(go(folder), expected)
-        assert len(list(folder.rglob("*.*"))) == 2 + 3  # nothing is left over
+        assert len(list(folder.rglob("*.*"))) == 2 + 4  # nothing is left over
     assert moment > 20

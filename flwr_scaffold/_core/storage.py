@@ -3,9 +3,10 @@
 import json
 import mmap
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .errors import ScaffoldError
 
 FILE_FORMAT = 5
 _PARTIAL = ".partial"
+_LONGEST_WAIT_FOR_A_READER = 60  # seconds
 
 Groups = Mapping[str, Arrays]
 
@@ -81,7 +83,7 @@ def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = F
         safetensors.numpy.save_file(arrays, partial, header)
         if durable:
             _sync(partial)
-        partial.replace(path)
+        _rename(partial, path)
         if durable and os.name == "posix":
             _sync(path.parent)
     except (OSError, safetensors.SafetensorError) as error:
@@ -148,6 +150,17 @@ def _open(path: Path) -> Iterator[Any]:
         raise ScaffoldError(
             f"{path} is missing or damaged ({error}). Restore its folder from a backup."
         ) from error
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses to replace a file that is being read, so wait for the reader."""
+    deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_READER
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.05)
+    source.replace(target)
 
 
 def _sync(path: Path) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError
+from .._core.errors import ScaffoldError, logger, naming
 from .reported.report import Report
 from .rounds.cached_buffers import CachedBuffers
 from .rounds.common import CohortSize
@@ -31,6 +31,12 @@ class PlainRun(Run[Ledger]):
         super().__init__(settings, model, sampling)
         ledger = self.state.controls
         with self.locked():
+            if damaged := ledger.drop_damaged():
+                logger.warning(
+                    "The stored control of %s is damaged, and was dropped. A site without one "
+                    "trains once without correction, which gives it a new one.",
+                    naming(damaged),
+                )
             ledger.check()
             ledger.prune()
         self._enrolment = Enrolment(self.state, ledger)

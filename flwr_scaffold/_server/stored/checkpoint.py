@@ -1,7 +1,6 @@
 """The server's state as files, in today's format or an earlier one."""
 
 import json
-import secrets
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from .totals import Totals
 CHECKPOINT = "checkpoint.safetensors"
 CONTROLS = "controls"
 LOCK = "lock"
+RUN_ID = "run-id.safetensors"
 _FROZEN = "frozen.safetensors"
 _MOMENT = "moment."
 
@@ -47,7 +47,7 @@ def is_part_of_a_run(path: Path) -> bool:
     path = path.resolve()
     if path.parent.name == CONTROLS and (path.parent.parent / CHECKPOINT).exists():
         return True
-    ours = CHECKPOINT, _FROZEN, HISTORY, LOCK
+    ours = CHECKPOINT, RUN_ID, _FROZEN, HISTORY, LOCK
     return path.name.lower() in ours and (path.parent / CHECKPOINT).exists()
 
 
@@ -110,7 +110,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
-        run_id=metadata.series or metadata.controls.get("series") or secrets.token_hex(16),
+        run_id=metadata.series or metadata.controls.get("series") or "",
         round=metadata.round,
         layout=layout,
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},

@@ -1,5 +1,6 @@
 """A run's `state_dir`: who may use it, and when a run may carry on from it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,9 +61,18 @@ class StateFolder:
             state.settings = settings
             state.seed = state.seed if settings.seed is None else settings.seed
         history.rewind(self.path, state.round)
+        if state is fresh or not state.run_id:  # before format 4, only a secure run had one
+            state.was_cut_short = (self.path / checkpoint.RUN_ID).exists()
+            state.run_id = self._lasting_run_id(fresh.run_id)
         storage.sweep(self.path)
         storage.sweep(self.path / checkpoint.CONTROLS)
         return state
+
+    def _lasting_run_id(self, new: str) -> str:
+        """Sites keep their own state under the run id, so it is on disk before any hears it."""
+        if not (path := self.path / checkpoint.RUN_ID).exists():
+            storage.write(path, {}, json.dumps(new), durable=True)
+        return str(json.loads(storage.read(path)[1]))
 
     def _reconcile(self, old: Settings, new: Settings) -> Settings:
         for name in (*_FIXED, "bind_nodes") if old.bind_nodes else _FIXED:

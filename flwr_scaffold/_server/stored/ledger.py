@@ -115,7 +115,7 @@ class Ledger:
         if storage.digest(control) != version:
             raise ScaffoldError(
                 f"The control {version} in {self._folder or 'the temporary folder'} is damaged. "
-                "Restore the state folder from a backup."
+                "Run again: a run resumes without it."
             )
         return control
 
@@ -163,10 +163,16 @@ class Ledger:
     def resum_if_imprecise(self) -> None:
         """Sum the controls afresh if a huge one, now gone, had rounded the others out."""
         if not any(_STALE_SCALE * entry.term >= self._scale for entry in self.counted().values()):
-            for total in self.total.values():
-                total.fill(0)
-            self._add_all(self.total)
-            self._scale = max((entry.term for entry in self.counted().values()), default=0.0)
+            self._resum()
+
+    def drop_damaged(self) -> list[str]:
+        """Forget the controls that cannot be read back. Return their sites."""
+        damaged = [site for site in sorted(self.entries) if not self._is_intact(site)]
+        for site in damaged:
+            self._release(self.entries.pop(site).version)
+        if damaged:
+            self._resum()
+        return damaged
 
     def prune(self) -> None:
         """Delete the controls that only the last checkpoint needed."""
@@ -177,13 +183,27 @@ class Ledger:
         """Sum the controls afresh. Return the total's distance from that, relative to its scale."""
         difference = {name: np.array(-total) for name, total in self.total.items()}
         self._add_all(difference)
-        error = norm(difference.values()) / (self._scale or 1.0)
+        # The total may be as large as all its terms together, and its rounding grows with it.
+        error = norm(difference.values()) / (self._scale * len(self.entries) or 1.0)
         if not error <= _TOLERANCE:
             raise ScaffoldError(
                 f"The global control is not the mean of the controls in {self._folder}: the "
                 f"relative error is {error:.1e}. Restore the state folder from a backup."
             )
         return error
+
+    def _is_intact(self, site: str) -> bool:
+        try:
+            self.read(self.entries[site].version)
+        except ScaffoldError:
+            return False
+        return True
+
+    def _resum(self) -> None:
+        for total in self.total.values():
+            total.fill(0)
+        self._add_all(self.total)
+        self._scale = max((entry.term for entry in self.counted().values()), default=0.0)
 
     def _add_all(self, totals: Arrays) -> None:
         for _, entry in sorted(self.entries.items()):
