@@ -101,7 +101,7 @@ class Scaffold(MessageStrategy):
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
-        mailbox = Mailbox(grid, timeout, hurries=self._settings.quorum < 1)
+        mailbox = Mailbox(grid, timeout, has_quorum=self._settings.quorum < 1)
         run = self._open_on(initial_arrays)
         if run.resumed > num_rounds:
             raise ScaffoldError(
@@ -145,7 +145,7 @@ class Scaffold(MessageStrategy):
         replies: list[Message] = []
         while True:
             quorum, known = self._run.evaluation_quorum(), len(lacking)
-            busy = {errand.node for errand in link.errands()}
+            busy = {request.node for request in link.pending()}
             messages = list(self.configure_evaluate(number, result.arrays, config, grid))
             for_free = [each for each in messages if each.metadata.dst_node_id not in busy]
             for reply in link.send(for_free or messages, "evaluate", quorum):

@@ -90,3 +90,21 @@ def test_an_error_in_a_pull_reaches_the_run():
 
     with pytest.raises(ConnectionError):
         run(timed(None, grid=Broken), 1)
+
+
+def test_holding_a_reply_leaves_the_arrays_that_it_shares_with_a_site():
+    """A simulation hands over the very objects that a handler may also keep in its context."""
+    shared = []
+
+    class Sharing(Federation):
+        def pull_messages(self, message_ids):
+            replies = super().pull_messages(message_ids)
+            records = (each for reply in replies for each in reply.content.array_records.values())
+            shared.extend(array for record in records for array in record.values())
+            return replies
+
+    def look(*_):
+        assert all(array.data for array in shared)
+
+    assert run(timed({3: 1.5}, grid=Sharing), 3, look, fraction_evaluate=1.0).total("late")
+    assert shared

@@ -193,13 +193,14 @@ def test_a_kill_loses_only_the_replies_in_flight(tmp_path):
 
 
 def test_what_late_replies_need_is_not_kept_in_memory():
-    def held(sent):
-        return [each for arrays in sent.broadcast.arrays() for each in arrays.values()]
+    def held(request):
+        return [each for arrays in request.broadcast.arrays() for each in arrays.values()]
 
     found = []
 
     def look(done, number):
-        found.extend(each for sent in done.strategy._run._tickets for each in held(sent))
+        pending = done.strategy._mailbox.pending.values()
+        found.extend(each for request in pending for each in held(request))
 
     run(timed({0: 3}), 6, look)
     assert found and all(isinstance(each.base, mmap.mmap) for each in found)

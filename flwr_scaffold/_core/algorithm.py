@@ -165,7 +165,7 @@ class CohortMean:
         self._model, self._weight = model, 0.0
         self._moves: Arrays = {}  # Σ w_i (y_i − x)
         self._buffers: dict[str, tuple[NDArray, float]] = {}  # Σ w_i y_i, and Σ w_i
-        self._stand_ins: dict[str, tuple[NDArray, float]] = {}  # likewise
+        self._cached: dict[str, tuple[NDArray, float]] = {}  # likewise
 
     def add(
         self,
@@ -194,10 +194,10 @@ class CohortMean:
         _add_weighted(self._buffers, weight, buffers)
         return drift
 
-    def stand_in(self, weight: float, buffers: Arrays) -> None:
+    def add_cached(self, weight: float, buffers: Arrays) -> None:
         """Take in the buffers of a site that has sent no y − x."""
         alike = {k: each for k, each in buffers.items() if each.shape == self._model[k].shape}
-        _add_weighted(self._stand_ins, weight, alike)
+        _add_weighted(self._cached, weight, alike)
 
     def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
         """scale · mean of (y − x), in the memory of the sums."""
@@ -221,7 +221,7 @@ class CohortMean:
             if share < self._weight:  # the other sites left it as it was, or moved it by a tie
                 total = total + (self._weight - share) * x.astype(np.float64)
             means[name] = np.asarray((total + self._moves.get(name, 0)) / self._weight)
-        for name, (total, share) in self._stand_ins.items():
+        for name, (total, share) in self._cached.items():
             if (mean := means.get(name, self._model[name])).shape == total.shape:
                 means[name] = np.asarray(mean + (total - share * mean) / (self._weight + share))
         return means

@@ -12,11 +12,11 @@ from .rounds.enrolment import Enrolment
 from .rounds.link import Link, SecureLink
 from .rounds.plain import PlainRound
 from .rounds.secure import SecureRound, check_size
-from .rounds.tickets import Tickets
 from .run import Run
 from .settings import Settings
 from .stored.checkpoint import CONTROLS
 from .stored.ledger import Ledger, LedgerMetadata
+from .stored.spill import SpillFile
 from .stored.totals import Totals
 
 
@@ -40,7 +40,8 @@ class PlainRun(Run[Ledger]):
             ledger.check()
             ledger.prune()
         self._enrolment = Enrolment(self.state, ledger)
-        self._tickets, self._cached_buffers = Tickets(), CachedBuffers()
+        self._spill_file = SpillFile()
+        self._cached_buffers = CachedBuffers(self._spill_file)
 
     def check_control(self) -> float:
         return self.state.controls.check()
@@ -50,7 +51,13 @@ class PlainRun(Run[Ledger]):
 
     def _new_round(self, link: Link, report: Report, size: CohortSize) -> PlainRound:
         return PlainRound(
-            self.state, link, report, size, self._tickets, self._cached_buffers, self.quorum
+            self.state,
+            link,
+            report,
+            size,
+            file=self._spill_file,
+            cached_buffers=self._cached_buffers,
+            quorum=self.quorum,
         )
 
     def _save(self) -> None:

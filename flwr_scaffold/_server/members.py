@@ -101,15 +101,22 @@ class Members:
         ]
         return due or present
 
+    def fall_behind(self, sites: set[str]) -> None:
+        """Mark the sites that are still busy when a round begins."""
+        for site in sites & self.connections.keys():
+            self.connections[site].is_behind = True
+
     def drawbacks(self, site: str, busy: Collection[str]) -> tuple[bool, bool, bool]:
         """What speaks against asking a site to evaluate under a quorum, the weightiest first."""
         connection = self.connections[site]
         return connection.node in self.lacking_examples, site in busy, connection.is_behind
 
+    def enrolled_nodes(self) -> set[int]:
+        return {connection.node for connection in self.connections.values()}
+
     def unenrolled(self, server_round: int | None = None) -> set[int]:
         """The nodes that may yet enrol, or those of them to ask in a given round."""
-        enrolled = {connection.node for connection in self.connections.values()}
-        candidates = self.online - enrolled - self._dismissed
+        candidates = self.online - self.enrolled_nodes() - self._dismissed
         if server_round is None:
             return candidates
         if server_round < self.newcomers.next_round:

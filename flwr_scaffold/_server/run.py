@@ -22,9 +22,10 @@ from .reported.readings import readings
 from .reported.report import Report, explain
 from .rounds import optimizer
 from .rounds.common import CohortSize, Round
-from .rounds.enrolment import ATTEMPTS, Enrolment
-from .rounds.link import Link, Requests, Task
-from .rounds.quorum import Quorum, busy_sites
+from .rounds.enrolment import ATTEMPTS, Enrolment, pending_enrolments
+from .rounds.link import Instructions, Link
+from .rounds.quorum import Quorum
+from .rounds.requests import Task, busy_sites
 from .settings import Settings
 from .state import C, State
 from .stored import checkpoint
@@ -113,7 +114,7 @@ class Run(ABC, Generic[C]):
         link: Link,
         cohort_size: CohortSize,
         available: int,
-    ) -> Requests:
+    ) -> Instructions:
         """Enrol any new nodes, sample the cohort and return its instructions."""
         state, report = self.state, Report()
         if number != state.round + 1:
@@ -135,10 +136,11 @@ class Run(ABC, Generic[C]):
                 self.log.warn_once(f"Only {found} sites can train, not the {wanted} asked for.")
             if number == self.resumed + 1:
                 self.log.quorum(state.settings, min(cohort_size(found), found))
-            for node in self._enrolment.asked if number == self.last else []:
-                report.tell(
-                    "Still enrolling in the last round: {}", node, "The model is without it."
-                )
+            if number == self.last:
+                for node in pending_enrolments(link):
+                    report.tell(
+                        "Still enrolling in the last round: {}", node, "The model is without it."
+                    )
             self.quorum = self._quorum_of("train", number)
             self.round = self._new_round(link, report, cohort_size)
             return self.round.instruct()
@@ -214,7 +216,7 @@ class Run(ABC, Generic[C]):
         """The nodes to evaluate on. Under a quorum, those most likely to be of use in time."""
         state, members = self.state, self.state.members
         members.refresh(link.nodes())
-        able, busy = members.awake(), busy_sites(members, link.errands())
+        able, busy = members.awake(), busy_sites(link.pending())
         if state.settings.quorum < 1 and state.round != self.last:
             ranks = {site: members.drawbacks(site, busy) for site in able}
             best = min(ranks.values(), default=None)

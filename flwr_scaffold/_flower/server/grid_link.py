@@ -1,12 +1,13 @@
 """One round's traffic over a ``Grid`` of the Message API."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, Metadata
 
 from ..._core.errors import ScaffoldError
 from ..._core.messages import EnrolReply, Reply
-from ..._server.rounds.link import Answers, Errand, Failure, R, Requests, Task, Traffic, Wait
+from ..._server.rounds.link import Answers, Failure, Instructions, R, Traffic, Wait
+from ..._server.rounds.requests import Request, Task
 from ..wire import compatibility, packets
 from .mailbox import Mailbox
 
@@ -22,10 +23,13 @@ class GridLink:
         *,
         model_key: str,
         weight_key: str,
+        site_at: Callable[[int], str | None],
     ) -> None:
         self.grid, self.weight_key, self.traffic = mailbox.grid, weight_key, Traffic()
         self._mailbox, self._number = mailbox, number
         self._configs, self._model_key = configs, model_key
+        self._site_at = site_at
+        self._unsent: dict[int, Request] = {}  # by node: encoded, but a subclass may not send it
         self._recipients: dict[str, int] = {}  # by message id
         self._handed_out: list[Metadata] = []
 
@@ -35,30 +39,33 @@ class GridLink:
     def now(self) -> float:
         return self._mailbox.clock.now()
 
-    def errands(self) -> list[Errand]:
-        return list(self._mailbox.errands.values())
+    def pending(self) -> list[Request]:
+        return list(self._mailbox.pending.values())
 
-    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
+    def exchange(
+        self, instructions: Instructions, kind: type[R], wait: Wait | None = None
+    ) -> Answers[R]:
         task: Task = "enrol" if kind is EnrolReply else "train"
-        replies = self.send(self.encode(requests), task, wait)
+        replies = self.send(self.encode(instructions), task, wait)
         return map(lambda reply: (self.sender(reply), self.read(reply, kind)), replies)  # noqa: C417
 
-    def encode(self, requests: Requests) -> Iterator[Message]:
+    def encode(self, instructions: Instructions) -> Iterator[Message]:
         encoder = packets.Encoder(self._model_key)
-        for node, instruction in requests:
+        for request, instruction in instructions:
+            self._unsent[request.node] = request
             content = encoder.content(
                 instruction.model_copy(update={"weight_key": self.weight_key})
             )
             content.update(self._configs)
             self.traffic.sent += packets.size(content)
-            yield Message(content, node, MessageType.TRAIN, group_id=str(instruction.round))
+            yield Message(content, request.node, MessageType.TRAIN, group_id=str(instruction.round))
 
     def send(
         self, messages: Iterable[Message], task: Task, wait: Wait | None = None
     ) -> Iterator[Message]:
         """Push the messages, and yield the replies to that task as they come, late ones too."""
-        self._mailbox.push(messages, task, self._number)
-        self._recipients = {key: errand.node for key, errand in self._mailbox.errands.items()}
+        self._mailbox.push((self._request_for(message, task), message) for message in messages)
+        self._recipients = {key: request.node for key, request in self._mailbox.pending.items()}
         yield from self._mailbox.collect(task, self._number, wait)
 
     def expect(self, messages: list[Message]) -> None:
@@ -96,3 +103,11 @@ class GridLink:
     def model_in(self, message: Message) -> list[bytes]:
         records = message.content.array_records.values()
         return [array.data for record in records for array in record.values()]
+
+    def _request_for(self, message: Message, task: Task) -> Request:
+        """The request that a message was encoded for. An evaluation has none yet."""
+        node = message.metadata.dst_node_id
+        request = self._unsent.pop(node, None)
+        return request or Request(
+            node=node, task=task, round=self._number, site=self._site_at(node)
+        )

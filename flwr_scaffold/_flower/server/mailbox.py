@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,12 +12,14 @@ from itertools import takewhile
 from numbers import Real
 
 import numpy as np
-from flwr.app import DEFAULT_TTL, ArrayRecord, Message
+from flwr.app import DEFAULT_TTL, Array, ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from ..._server.rounds.link import Errand, Task, Wait
+from ..._core.algorithm import NDArray
+from ..._server.rounds.link import Wait
+from ..._server.rounds.requests import Request, Task
 from ..._server.stored.spill import Spilled, SpillFile
-from ..wire import packets
+from ..wire import compatibility, packets
 from .clock import clock_of
 from .pulls import RemotePulls, pulls_from
 
@@ -27,74 +29,73 @@ Outcome = tuple[str, Message | None]  # a message's id, and its reply unless it 
 
 
 class Mailbox:
-    """The one record of who is busy. Under a quorum, some errands outlive their round.
+    """The pending requests. Under a quorum, some of them outlive their round.
 
     The SuperLink drops a reply when its node goes offline. So every pending reply is polled for,
     and one that is not wanted yet is held here.
     """
 
-    def __init__(self, grid: Grid, timeout: float | None, *, hurries: bool = False) -> None:
-        """Unless it `hurries`, as for a quorum, it is slow to run two pulls, which costs memory."""
+    def __init__(self, grid: Grid, timeout: float | None, *, has_quorum: bool = False) -> None:
         self._timeout = _seconds(timeout)
-        self._patience = 0.1 if hurries else min(0.1 + self._timeout / 10, 10)
+        # Two pulls at once cost memory, so only a quorum is quick to start a second one.
+        self._patience = 0.1 if has_quorum else min(0.1 + self._timeout / 10, 10)
         self.grid, self.clock, self._pulls = grid, clock_of(grid), pulls_from(grid, self._patience)
-        self.errands: dict[str, Errand] = {}  # by message id, in the order of sending
-        self._held: dict[str, _Held] = {}
-        # The seconds of the longest reply to each task: by node, and under None of any node.
-        self._longest: defaultdict[int | None, dict[Task, float]] = defaultdict(dict)
-        self._largest = 1  # message, in bytes
+        self.pending: dict[str, Request] = {}  # by message id, in the order of sending
+        self._held: dict[str, _HeldReply] = {}
+        # The seconds of the longest reply to each task, for each node and over all nodes.
+        self._longest_by_node: defaultdict[int, dict[Task, float]] = defaultdict(dict)
+        self._longest_of_all: dict[Task, float] = {}
+        self._largest_message = 1  # in bytes
 
-    def push(self, messages: Iterable[Message], task: Task, server_round: int) -> None:
-        """Send the messages one by one."""
+    def push(self, messages: Iterable[tuple[Request, Message]]) -> None:
+        """Send the messages one by one. Their timeout starts when the last is out."""
         pushed = []
         with self.watching():
-            for message in messages:
-                self._largest = max(self._largest, packets.size(message.content))
+            for request, message in messages:
+                self._largest_message = max(self._largest_message, packets.size(message.content))
                 self._limit_life(message)
-                node = message.metadata.dst_node_id
-                longest = self._longest_reply(node, task)
+                request.longest_reply = self._longest_reply(request)
                 for key in filter(None, self.grid.push_messages([message])):
-                    pushed.append(Errand(node, task, server_round, self.clock.now(), longest))
-                    self.errands[key] = pushed[-1]
+                    request.sent, self.pending[key] = self.clock.now(), request
+                    pushed.append(request)
         deadline = self.clock.now() + self._timeout
-        for errand in pushed:
-            errand.deadline = deadline
+        for request in pushed:
+            request.deadline = deadline
 
     def collect(self, task: Task, server_round: int, wait: Wait | None) -> Iterator[Message]:
         """Yield the replies to a task as they come, until the `wait` ends, or else all of them."""
 
         def take(outcomes: Iterable[Outcome]) -> Iterator[Message]:
             for key, reply in outcomes:
-                if key in awaited:
-                    errand = awaited.pop(key)
+                if request := awaited.pop(key, None):
                     self._close(key)
                     if wait:
-                        wait.finished(errand)
-                    if reply and not (errand.task == "evaluate" and errand.round < server_round):
+                        wait.finished(request)
+                    if reply and not (request.task == "evaluate" and request.round < server_round):
                         yield reply
-                elif reply and key in self.errands:
-                    self._held[key] = _Held(reply, self._disk)
+                elif reply and key in self.pending:
+                    self._held[key] = _HeldReply(reply, self._file)
                 elif reply:
                     yield reply  # nobody asked for it, which the round will say
                 del reply  # or it would stay in memory while the next one arrives
 
         tasks = (task, "evaluate") if wait else (task,)  # a late evaluation only frees its node
-        awaited = {key: each for key, each in self.errands.items() if each.task in tasks}
-        start, ids = self.clock.now(), list(self.errands)
+        awaited = {key: request for key, request in self.pending.items() if request.task in tasks}
+        start, keys = self.clock.now(), list(self.pending)
         if wait:
-            wait.start(list(self.errands.values()))
+            wait.start(list(self.pending.values()))
         yield from take((key, self._held[key].release()) for key in [*self._held] if key in awaited)
         while awaited:
             now, before = self.clock.now(), len(awaited)
             overdue = list(takewhile(lambda key: awaited[key].deadline <= now, awaited))  # noqa: B023
-            yield from take(self._poll(dict.fromkeys([*ids, *overdue])))
+            yield from take(self._poll(dict.fromkeys([*keys, *overdue])))
             end = wait.ends_at(now) if wait else math.inf
             yield from take((key, None) for key in overdue)
             if end <= now:
                 return
             if len(awaited) == before:
                 self.clock.wait(start, min(end, next(iter(awaited.values())).deadline))
-            ids = self.clock.due(self.errands)
+            keys = self.clock.due(self.pending)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -106,7 +107,8 @@ class Mailbox:
 
         def watch() -> None:
             while not done.wait(min(2 * self._patience, 2)):
-                self._hold(takewhile(lambda _: not done.is_set(), list(self.errands)))
+                for key in takewhile(lambda _: not done.is_set(), list(self.pending)):
+                    self._hold(key)
 
         with ThreadPoolExecutor(1) as pool:
             watcher = pool.submit(watch)
@@ -118,67 +120,89 @@ class Mailbox:
 
     def drop_late_evaluations(self) -> None:
         """Free the nodes that have finished an evaluation which nobody waits for any more."""
-        late = [key for key, each in self.errands.items() if each.task == "evaluate"]
-        self._hold(late)
-        for key in late:
-            if key in self._held or self.errands[key].deadline <= self.clock.now():
-                self._close(key)
+        for key, request in list(self.pending.items()):
+            if request.task == "evaluate":
+                is_answered = key in self._held or list(self._poll([key]))
+                if is_answered or request.deadline <= self.clock.now():
+                    self._close(key)
 
     @cached_property
-    def _disk(self) -> SpillFile:
+    def _file(self) -> SpillFile:
         return SpillFile()
 
-    def _longest_reply(self, node: int, task: Task) -> float:
-        """Of a node that has trained. Before its first evaluation, any other node's counts too."""
-        own = self._longest[node]
-        of_task = own.get(task, self._longest[None].get(task, math.inf))
-        return max(of_task, *own.values()) if "train" in own else math.inf
+    def _longest_reply(self, request: Request) -> float:
+        """How long the node may need. Nothing is known of one that has never trained."""
+        own = self._longest_by_node[request.node]
+        if "train" not in own:
+            return math.inf
+        for_task = own.get(request.task, self._longest_of_all.get(request.task, math.inf))
+        return max(for_task, *own.values())
 
     def _limit_life(self, message: Message) -> None:
         """Let a SuperNode skip what we have given up on. A reply expires too, hence the slack."""
-        if (about := message.metadata).ttl == DEFAULT_TTL:
-            age = time.time() - about.created_at
-            about.ttl = min(age + 1.1 * self._timeout + 5, _LONGEST_TTL)
+        if (metadata := message.metadata).ttl == DEFAULT_TTL:
+            age = time.time() - metadata.created_at
+            metadata.ttl = min(age + 1.1 * self._timeout + 5, _LONGEST_TTL)
 
-    def _poll(self, ids: Iterable[str]) -> Iterator[Outcome]:
-        pending = [key for key in ids if key in self.errands and key not in self._held]
-        for reply in self._pulls.poll(pending, self._largest):
-            errand = self.errands.get(key := reply.metadata.reply_to_message_id)
-            if errand and not reply.has_error():
-                errand.took = max(self.clock.now() - errand.sent, self.clock.resolution)
-                for longest in self._longest[errand.node], self._longest[None]:
-                    longest[errand.task] = max(longest.get(errand.task, 0), errand.took)
+    def _poll(self, keys: Iterable[str]) -> Iterator[Outcome]:
+        unanswered = [key for key in keys if key in self.pending and key not in self._held]
+        for reply in self._pulls.poll(unanswered, self._largest_message):
+            request = self.pending.get(key := reply.metadata.reply_to_message_id)
+            if request and not reply.has_error():
+                request.took = max(self.clock.now() - request.sent, self.clock.resolution)
+                for longest in self._longest_by_node[request.node], self._longest_of_all:
+                    longest[request.task] = max(longest.get(request.task, 0), request.took)
             yield key, reply
             del reply
 
-    def _hold(self, ids: Iterable[str]) -> None:
-        for each in ids:
-            for key, reply in self._poll([each]):
-                if reply and key in self.errands:
-                    self._held[key] = _Held(reply, self._disk)
+    def _hold(self, message_id: str) -> None:
+        for key, reply in self._poll([message_id]):
+            if reply and key in self.pending:
+                self._held[key] = _HeldReply(reply, self._file)
 
     def _close(self, key: str) -> None:
-        del self.errands[key]
+        del self.pending[key]
         self._held.pop(key, None)
         self._pulls.forget(key)
 
 
-class _Held:
-    """A reply that came before it was wanted. Its arrays wait on disk."""
+class _HeldReply:
+    """A reply that came before it was wanted, with its arrays' bytes on disk.
 
-    def __init__(self, reply: Message, disk: SpillFile) -> None:
-        records = reply.content.values() if reply.has_content() else []
-        of_arrays = (record for record in records if isinstance(record, ArrayRecord))
-        self._reply, self._arrays = reply, [each for r in of_arrays for each in r.values()]
-        data = (np.frombuffer(array.data, np.uint8) for array in self._arrays)
-        self._spilled = Spilled({"data": {str(k): each for k, each in enumerate(data)}}, disk)
-        for array in self._arrays:
-            array.data = b""
+    In a simulation the reply may share its arrays with the site's context, so it is never changed.
+    """
+
+    def __init__(self, reply: Message, file: SpillFile) -> None:
+        data: list[NDArray] = []
+
+        def take(array: Array) -> bytes:
+            data.append(np.frombuffer(array.data, np.uint8))
+            return b""
+
+        self._hollow = _with_data(reply, take)
+        self._spilled = Spilled(
+            {"data": {str(place): array for place, array in enumerate(data)}}, file
+        )
 
     def release(self) -> Message:
-        for array, data in zip(self._arrays, self._spilled.read()["data"].values(), strict=True):
-            array.data = data.tobytes()
-        return self._reply
+        data = iter(self._spilled.read()["data"].values())
+        return _with_data(self._hollow, lambda _: next(data).tobytes())
+
+
+def _with_data(message: Message, data_of: Callable[[Array], bytes]) -> Message:
+    """A copy of a message, with other bytes in its arrays."""
+    if message.has_error():
+        return message
+    records = dict(message.content)
+    for key, record in records.items():
+        if isinstance(record, ArrayRecord):
+            records[key] = ArrayRecord(
+                {
+                    name: Array(array.dtype, array.shape, array.stype, data_of(array))
+                    for name, array in record.items()
+                }
+            )
+    return compatibility.with_records(message, records)
 
 
 def _seconds(timeout: object) -> float:

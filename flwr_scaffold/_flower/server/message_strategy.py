@@ -171,14 +171,14 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         run.sampling = sampling(self.fraction_train, self.min_train_nodes)
         config["server-round"] = number
         link = self._reader = self._link(grid, number, {self.configrecord_key: config})
-        requests = run.begin(
+        instructions = run.begin(
             number,
             self._unpack(arrays),
             link,
             lambda sites: cohort_size(sites, self.fraction_train, self.min_train_nodes),
             max(self.min_available_nodes, self.min_train_nodes),
         )
-        return link.encode(requests)
+        return link.encode(instructions)
 
     def _open_on(self, arrays: ArrayRecord) -> Run[Any]:
         if not (isinstance(arrays, ArrayRecord) and arrays):
@@ -196,6 +196,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             configs or {},
             model_key=self.arrayrecord_key,
             weight_key=self.weighted_by_key,
+            site_at=self._run.state.members.site_at,
         )
 
     def _unpack(self, record: ArrayRecord) -> list[NDArray]:

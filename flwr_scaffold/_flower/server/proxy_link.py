@@ -11,7 +11,8 @@ from flwr.server.client_proxy import ClientProxy
 
 from ..._core.errors import ScaffoldError
 from ..._core.messages import Reply
-from ..._server.rounds.link import Answers, Errand, Failure, R, Requests, Traffic, Wait
+from ..._server.rounds.link import Answers, Failure, Instructions, R, Traffic, Wait
+from ..._server.rounds.requests import Request
 from ..wire import packets
 from ..wire.compatibility import cause_of, grid_behind
 from .clock import clock_of
@@ -37,27 +38,29 @@ class ProxyLink:
     def now(self) -> float:
         return clock_of(grid_behind(self.proxies.values())).now()
 
-    def errands(self) -> list[Errand]:
+    def pending(self) -> list[Request]:
         return []  # Flower's loop waits for every node
 
-    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
+    def exchange(
+        self, instructions: Instructions, kind: type[R], wait: Wait | None = None
+    ) -> Answers[R]:
         with ThreadPoolExecutor() as pool:
             calls = {
                 pool.submit(proxy.fit, ins, self._timeout, self._number): proxy
-                for proxy, ins in self.encode(requests)
+                for proxy, ins in self.encode(instructions)
             }
             for call in as_completed(calls):
                 proxy, error = calls.pop(call), call.exception()
                 answer = failure(error) if error else self.read((proxy, call.result()), kind)
                 yield proxy.node_id, answer
 
-    def encode(self, requests: Requests) -> Iterator[tuple[ClientProxy, FitIns]]:
+    def encode(self, instructions: Instructions) -> Iterator[tuple[ClientProxy, FitIns]]:
         encoder = packets.Encoder()
-        for node, instruction in requests:
+        for request, instruction in instructions:
             parameters = Parameters(encoder.tensors(instruction), packets.NPY)
             config = {**self._config, packets.HEADER: packets.header(instruction)}
             self.traffic.sent += _size(parameters, config)
-            yield self.proxies[node], FitIns(parameters, config)
+            yield self.proxies[request.node], FitIns(parameters, config)
 
     def sender(self, result: Result) -> int:
         return result[0].node_id

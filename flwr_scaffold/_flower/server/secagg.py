@@ -17,7 +17,7 @@ from flwr.serverapp import Grid
 from ..._core.algorithm import NDArray
 from ..._core.contribution import DIGIT, MOST_SITES, OUT_OF_RANGE
 from ..._core.messages import SecureReply
-from ..._server.rounds.link import Requests, SecureSum
+from ..._server.rounds.link import Instructions, SecureSum
 from ..wire import compatibility, packets
 from .grid_link import GridLink
 
@@ -26,9 +26,9 @@ class SecureGridLink(GridLink):
     """A round's link over a ``Grid``, which can also take a secure sum."""
 
     def secure_sum(
-        self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
+        self, instructions: Instructions, *, threshold: int, may_unmask: Callable[[set[int]], bool]
     ) -> SecureSum:
-        contents = {each.metadata.dst_node_id: each.content for each in self.encode(requests)}
+        contents = {each.metadata.dst_node_id: each.content for each in self.encode(instructions)}
         self.traffic.sent -= sum(map(packets.size, contents.values()))  # `_Stages` counts them
         result = SecureSum()
         workflow = compatibility.Workflow(

@@ -21,7 +21,7 @@ from ..._core.messages import HEAVIEST, LIGHTEST, EnrolInstruction, EnrolReply, 
 from ..._core.storage import digest
 from ..state import State
 from ..stored.ledger import Ledger
-from .tickets import Sent
+from .requests import TrainRequest
 from .update import Update
 
 LARGEST_NORM = 1e19  # its square fits float32
@@ -30,9 +30,9 @@ _REWRITTEN = "Remove any mod or wrapper that changes replies."
 _SAME_MODEL = "Give every site the server's model, and remove any mod that changes replies."
 
 
-def check_reply(reply: TrainReply, sent: Sent, state: State[Ledger]) -> Update:
+def check_reply(reply: TrainReply, request: TrainRequest, state: State[Ledger]) -> Update:
     """Decode a reply against what its site was sent, or raise `RejectedError`."""
-    ledger, bits, (x, c) = state.controls, sent.broadcast.bits, sent.broadcast.arrays()
+    ledger, bits, (x, c) = state.controls, request.broadcast.bits, request.broadcast.arrays()
     weight_of(reply, state.settings.weighting)
     trained = _check_names(reply, x, state.layout, bits, state.settings.controls)
     delta, moves = codec.decode(reply.delta, bits, x), codec.decode(reply.moves, bits, x)
@@ -49,9 +49,9 @@ def check_reply(reply: TrainReply, sent: Sent, state: State[Ledger]) -> Update:
     size = _check_control(reply, control)
 
     own_norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0)
-    _check_values(reply, moves, x, own_norms + 2 * sent.broadcast.control_norm)
+    _check_values(reply, moves, x, own_norms + 2 * request.broadcast.control_norm)
     arrays = {"control": control, "delta": delta, "moves": moves, "buffers": reply.buffers}
-    return Update(reply, sent, arrays, size)
+    return Update(reply, request, arrays, size)
 
 
 def check_shapes(buffers: Arrays, shapes: dict[str, tuple[int, ...]]) -> None:

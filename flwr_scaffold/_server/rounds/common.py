@@ -13,7 +13,7 @@ from ..members import sample
 from ..reported.report import Report
 from ..state import C, State
 from . import optimizer
-from .link import Answers, Link, Requests
+from .link import Answers, Instructions, Link
 
 CohortSize = Callable[[int], int]  # how many sites train, given how many could
 
@@ -32,7 +32,7 @@ class Round(ABC, Generic[C]):
         self._busy: set[str] = set()  # still working when the round ends
 
     @abstractmethod
-    def instruct(self) -> Requests:
+    def instruct(self) -> Instructions:
         """The instructions that the strategy is to send."""
 
     @abstractmethod

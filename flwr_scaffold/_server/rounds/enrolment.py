@@ -1,9 +1,9 @@
 """Finding out who an unknown node is, and making its site a member."""
 
-import uuid
 from collections import Counter, defaultdict
 from typing import Any
 
+from ..._core.algorithm import Arrays
 from ..._core.errors import RejectedError, ScaffoldError, logger, naming
 from ..._core.layout import Layout
 from ..._core.messages import EnrolInstruction, EnrolReply, Init
@@ -18,7 +18,8 @@ from .link import Failure, Link
 from .optimizer import Model
 from .outliers import judge
 from .own_state import check_own_state
-from .quorum import Arrivals
+from .quorum import EnrolmentQuorum
+from .requests import EnrolRequest
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
@@ -34,9 +35,6 @@ class Enrolment:
         """The sites' first controls go into the `ledger`. Without one they give none."""
         self._state, self._ledger = state, ledger
         self._init = state.settings.init if ledger and state.settings.controls else None
-        self.asked: dict[
-            int, EnrolInstruction
-        ] = {}  # under a quorum, a reply may come rounds later
 
     def run(self, link: Link, report: Report) -> None:
         """Enrol the nodes that are due."""
@@ -49,30 +47,36 @@ class Enrolment:
             raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
 
     def _attempt(self, link: Link, report: Report, due_in: int | None) -> None:
+        """Ask the nodes that are due in a round, or else all that have not enrolled."""
         members, number = self._state.members, self._state.round + 1
-        # A node may be an absent member, whose gradient would be released only to be thrown away.
-        cautious = len(members.present()) < len(members.sites) or bool(members.lapsed)
+        # A node may be an absent member. It should not release a gradient that is not needed.
+        may_be_known = len(members.present()) < len(members.sites) or bool(members.lapsed)
+        requests = pending_enrolments(link)  # under a quorum, a reply may come rounds later
         asked: set[int] = set()
         replies: Replies = {}
         for _ in range(_WAVES):  # a simulation registers its nodes one by one
-            if not (nodes := (members.unenrolled(due_in) | self.asked.keys()) - asked):
+            if not (nodes := (members.unenrolled(due_in) | requests.keys()) - asked):
                 break
             asked |= nodes
-            replies |= self._ask(link, report, nodes, None if cautious else self._init)
+            replies |= self._ask(
+                link, report, requests, nodes, None if may_be_known else self._init
+            )
             members.refresh(link.nodes())
             if not nodes & members.online & replies.keys():
                 break
         known = members.sites.keys() | members.lapsed | members.retired
-        new = {node for node, each in replies.items() if each.layout and each.site not in known}
-        if new := {node for node in new if self.asked[node].init != self._init}:
-            replies = {node: reply for node, reply in replies.items() if node not in new}
-            replies |= self._ask(link, report, new, self._init)
+        without_control = {
+            node
+            for node, reply in replies.items()
+            if reply.layout and reply.site not in known
+            if requests[node].instruction.init != self._init
+        }
+        if without_control:
+            replies = {node: replies[node] for node in replies.keys() - without_control}
+            replies |= self._ask(link, report, requests, without_control, self._init)
 
-        self._admit(
-            report, {node: each for node, each in replies.items() if node in members.online}
-        )
-        self.asked = {node: self.asked[node] for node in _enrolling(link)}
-        failed = asked - self.asked.keys() - {each.node for each in members.connections.values()}
+        self._admit(report, {node: replies[node] for node in replies.keys() & members.online})
+        failed = asked - pending_enrolments(link).keys() - members.enrolled_nodes()
         for node in sorted(failed):
             report.tell("{} did not enrol", node, "A site takes no part until it has.")
             members.postpone(node, number)
@@ -80,11 +84,47 @@ class Enrolment:
         if failed - members.online:  # it may crash each time, and return under a new id
             members.newcomers.postpone(number, _LONGEST_WAIT_FOR_NEWCOMERS)
 
-    def _ask(self, link: Link, report: Report, nodes: set[int], init: Init | None) -> Replies:
-        """The replies that pass their checks. Their controls go to disk as they come."""
+    def _ask(
+        self,
+        link: Link,
+        report: Report,
+        requests: dict[int, EnrolRequest],
+        nodes: set[int],
+        init: Init | None,
+    ) -> Replies:
+        """Add to the `requests`, and return the replies that pass their checks."""
+        state, instruction = self._state, self._instruction(init)
+        bare = instruction.without_arrays()
+        new = [
+            EnrolRequest(node=node, round=instruction.round, instruction=bare)
+            for node in sorted(nodes - pending_enrolments(link).keys())
+        ]
+        requests |= {request.node: request for request in new}
+        instructions = (
+            (request, instruction.model_copy(update={"request_id": request.id})) for request in new
+        )
+        # Under a quorum, only a run that has nobody else to go on with waits for them.
+        quorum, awaited = state.settings.quorum, set() if state.members.awake() else nodes
+        wait = EnrolmentQuorum(quorum, awaited) if quorum < 1 else None
+        replies: Replies = {}
+        layouts: dict[str, Layout] = {}  # one object for all the sites that agree
+        for node, reply in link.exchange(instructions, EnrolReply, wait):
+            request = None if node is None or node in replies else requests.get(node)
+            if isinstance(reply, Failure):
+                report.failure(node, reply)
+            elif not request or request.id != reply.request_id:
+                report.reject(reply.site, "It is late or repeated.")
+            elif self._accept(reply, request, instruction.model, report):
+                layout = reply.layout
+                layout = layout and layouts.setdefault(layout.model_dump_json(), layout)
+                replies[request.node] = reply.model_copy(update={"delta": {}, "layout": layout})
+            del reply  # or it would stay in memory while the next one arrives
+        return replies
+
+    def _instruction(self, init: Init | None) -> EnrolInstruction:
         state = self._state
-        instruction = EnrolInstruction(
-            request_id=uuid.uuid4().hex,
+        return EnrolInstruction(
+            request_id="",
             run_id=state.run_id,
             round=state.round + 1,
             model=state.model.x if self._ledger else {},
@@ -94,32 +134,18 @@ class Enrolment:
             bits=state.settings.bits,
             seed=rounding_seed(state) + 1,
         )
-        fresh = sorted(nodes - _enrolling(link))
-        self.asked |= dict.fromkeys(fresh, instruction.without_arrays())
-        # Under a quorum, only a run that has nobody else to go on with waits for them.
-        quorum, awaited = state.settings.quorum, set() if state.members.awake() else nodes
-        wait = Arrivals(quorum, awaited) if quorum < 1 else None
-        replies: Replies = {}
-        layouts: dict[str, Layout] = {}  # one object for all the sites that agree
-        for node, reply in link.exchange(((k, instruction) for k in fresh), EnrolReply, wait):
-            if isinstance(reply, Failure):
-                report.failure(node, reply)
-                continue
-            try:
-                sent = None if node is None or node in replies else self.asked.get(node)
-                if node is None or not sent or reply.request_id != sent.request_id:
-                    raise RejectedError("It is late or repeated.")
-                control = check_enrolment(reply, sent.model_copy(update=instruction.groups()))
-                if reply.init and self._ledger:
-                    weight_of(reply, state.settings.weighting)
-                    self._ledger.put(reply.version, control)
-                layout = reply.layout
-                layout = layout and layouts.setdefault(layout.model_dump_json(), layout)
-                replies[node] = reply.model_copy(update={"delta": {}, "layout": layout})
-            except RejectedError as reason:
-                report.reject(reply.site, reason)
-            del reply  # or it would stay in memory while the next one arrives
-        return replies
+
+    def _accept(self, reply: EnrolReply, request: EnrolRequest, x: Arrays, report: Report) -> bool:
+        """Check a reply, and put its control on disk. Return whether it has passed."""
+        try:
+            control = check_enrolment(reply, request.instruction.model_copy(update={"model": x}))
+            if reply.init and self._ledger:
+                weight_of(reply, self._state.settings.weighting)
+                self._ledger.put(reply.version, control)
+        except RejectedError as reason:
+            report.reject(reply.site, reason)
+            return False
+        return True
 
     def _admit(self, report: Report, replies: Replies) -> None:
         state, members = self._state, self._state.members
@@ -172,8 +198,10 @@ class Enrolment:
         return not self._state.round and not self._state.members.sites
 
 
-def _enrolling(link: Link) -> set[int]:
-    return {errand.node for errand in link.errands() if errand.task == "enrol"}
+def pending_enrolments(link: Link) -> dict[int, EnrolRequest]:
+    return {
+        request.node: request for request in link.pending() if isinstance(request, EnrolRequest)
+    }
 
 
 def _declare(state: State[Any], layout: Layout) -> None:

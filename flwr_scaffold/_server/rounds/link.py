@@ -1,17 +1,16 @@
 """The server's view of the network: instructions go out, and answers come back."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from ..._core.algorithm import NDArray
 from ..._core.messages import Instruction, Reply, SecureReply
 from ..stored.spill import Spilled, SpillFile
+from .requests import Request
 
 R = TypeVar("R", bound=Reply)
-Task = Literal["enrol", "train", "evaluate"]
 
 
 @dataclass(frozen=True)
@@ -30,33 +29,20 @@ class Traffic:
     received: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Errand:
-    """A message whose answer has not been taken yet. Its node is busy until then."""
-
-    node: int
-    task: Task
-    round: int
-    sent: float
-    longest: float  # of the node's earlier replies, in seconds; infinite if they tell nothing
-    deadline: float = math.inf
-    took: float | None = None  # once a reply has come that is no error
-
-
 class Wait(Protocol):
     """The rule by which an exchange ends."""
 
-    def start(self, errands: list[Errand]) -> None:
-        """Its messages are out. These are all the errands, earlier ones too."""
+    def start(self, pending: list[Request]) -> None:
+        """Its messages are out. `pending` includes the requests of earlier exchanges."""
 
-    def finished(self, errand: Errand) -> None:
-        """An answer has been taken, or has timed out."""
+    def finished(self, request: Request) -> None:
+        """A request has been answered, or given up."""
 
     def ends_at(self, now: float) -> float:
         """`now` to stop waiting. Otherwise when to ask again, unless an answer comes first."""
 
 
-Requests = Iterable[tuple[int, Instruction]]
+Instructions = Iterable[tuple[Request, Instruction]]
 Answers = Iterable[tuple[int | None, R | Failure]]  # by node, where Flower tells which
 
 
@@ -71,10 +57,12 @@ class Link(Protocol):
     def now(self) -> float:
         """The time, in seconds."""
 
-    def errands(self) -> list[Errand]:
-        """Who is busy with what."""
+    def pending(self) -> list[Request]:
+        """The requests that await their answers. This is the one record of who is busy."""
 
-    def exchange(self, requests: Requests, kind: type[R], wait: Wait | None = None) -> Answers[R]:
+    def exchange(
+        self, instructions: Instructions, kind: type[R], wait: Wait | None = None
+    ) -> Answers[R]:
         """Send all the instructions, then yield the answers as they come, late ones too."""
 
 
@@ -92,12 +80,12 @@ class SecureLink(Link, Protocol):
     """A link that can also take a secure sum."""
 
     def secure_sum(
-        self, requests: Requests, *, threshold: int, may_unmask: Callable[[set[int]], bool]
+        self, instructions: Instructions, *, threshold: int, may_unmask: Callable[[set[int]], bool]
     ) -> SecureSum:
         """Add up the sites' vectors, unless too few remain or `may_unmask` declines them."""
 
 
-def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
+def in_order(answers: Answers[R], nodes: Iterable[int], file: SpillFile) -> Answers[R]:
     """The answers in the order of `nodes`, so that their order of arrival cannot change a sum.
 
     A reply is not safe in the SuperLink, and memory must not grow with the cohort. So one that
@@ -107,7 +95,7 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
         places: dict[int | None, int] = {node: place for place, node in enumerate(nodes)}
         yield from sorted(answers, key=lambda answer: places.get(answer[0], -1))
         return
-    queue, disk = deque(nodes), SpillFile()
+    queue = deque(nodes)
     expected = set(queue)
     early: dict[int, tuple[R | Failure, Spilled | None]] = {}
 
@@ -126,7 +114,7 @@ def in_order(answers: Answers[R], nodes: Iterable[int]) -> Answers[R]:
         elif isinstance(answer, Failure):
             early[node] = answer, None
         else:
-            early[node] = answer.without_arrays(), Spilled(answer.groups(), disk)
+            early[node] = answer.without_arrays(), Spilled(answer.groups(), file)
         del answer  # or it would stay in memory while the next one arrives
         expected -= {node}
         while queue and queue[0] in early:

@@ -12,19 +12,20 @@ from functools import cache
 from ..._core.algorithm import Arrays, aged, too_old, weighted_mean, widen
 from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
-from ..._core.messages import TrainInstruction, TrainReply
+from ..._core.messages import TrainReply
 from ..._core.storage import digest
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
+from ..stored.spill import SpillFile
 from .cached_buffers import CachedBuffers
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
-from .link import Answers, Failure, Link, Requests, in_order
+from .link import Answers, Failure, Instructions, Link, in_order
 from .outliers import fewest_replies, judge
 from .own_state import check_own_state
-from .quorum import Quorum, busy_sites
-from .tickets import Broadcast, Sent, Tickets
+from .quorum import Quorum
+from .requests import Broadcast, TrainRequest, busy_sites
 from .update import Update
 from .weigh import Verdict, balance
 
@@ -43,42 +44,37 @@ class PlainRound(Round[Ledger]):
         link: Link,
         report: Report,
         size: CohortSize,
-        tickets: Tickets,
+        *,
+        file: SpillFile,
         cached_buffers: CachedBuffers,
         quorum: Quorum | None,
     ) -> None:
         super().__init__(state, link, report, size)
-        self._tickets, self._quorum, self._tie_votes = tickets, quorum, TieVotes()
-        self._cached_buffers = cached_buffers
-        self._chance = 1.0  # of a free site to be sampled
-        self._was_busy: set[str] = set()  # when the round began
-        self._asked: dict[int, Sent] = {}  # by node, in this round or an earlier one
-        self._guard_factors: list[
-            tuple[float, float]
-        ] = []  # each reply's weight, and its guard's mean t
+        self._file, self._cached_buffers, self._quorum = file, cached_buffers, quorum
+        self._requests = _pending_training(link)  # by node: earlier rounds', and then this one's
+        self._was_busy = busy_sites(link.pending())  # when the round began
+        self._chance = 1.0  # of an idle site to be sampled
+        self._tie_votes = TieVotes()
+        self._guard_factors: list[tuple[float, float]] = []  # each after its reply's weight
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
-    def instruct(self) -> Requests:
+    def instruct(self) -> Instructions:
         """S of the N sites. Those that are still training keep their places."""
-        members, errands = self._state.members, self.link.errands()
-        busy = self._was_busy = busy_sites(members, errands)
-        for site in busy & members.connections.keys():
-            members.connections[site].is_behind = True
+        members = self._state.members
+        members.fall_behind(self._was_busy)
+        due = set(members.due(self.number))
         # No quorum waits for a dormant site, so it is tried beside the cohort.
         beside = members.dormant() if self._quorum and members.awake() else set()
-        training = busy_sites(members, (each for each in errands if each.task == "train")) - beside
-        due = set(members.due(self.number))
-        size = max(self._size(len((due | training) - beside)), fewest_replies(self._state))
-        places = size - len(training)
-        free = sorted(due - busy - beside)
-        cohort = self._sample(free, places) if places > 0 else []
-        self._chance = len(cohort) / len(free) if free else 1.0
-        return self._ask(cohort + sorted(due & beside - busy))
+        idle = due - self._was_busy
+        cohort = self._choose(
+            idle - beside, busy_sites(self._requests.values()) - beside, due - beside
+        )
+        return self._ask(cohort + sorted(idle & beside))
 
     def gather(self, answers: Answers[TrainReply]) -> None:
         """Check, weigh and fold each reply. A site without a good one counts as not selected."""
         if not self._quorum:  # otherwise timing decides the result anyway
-            answers = in_order(answers, self._asked)
+            answers = in_order(answers, self._requests, self._file)
         self._take(self._checked(answers))
 
     def offer_again(self) -> None:
@@ -87,37 +83,38 @@ class PlainRound(Round[Ledger]):
 
     def check(self, node: int | None, reply: TrainReply | Failure) -> Update | None:
         """The update in a reply, unless there is a reason to refuse it, which is reported."""
-        sent = None if node is None else self._asked.get(node)
+        state = self._state
+        request = None if node is None else self._requests.get(node)
         if isinstance(reply, Failure):
-            self.report.failure(sent.site if sent else node, reply)
+            self.report.failure(request.site if request else node, reply)
             return None
-        if sent and sent.site not in self._state.members.sites:  # it has been retired since
+        if request and request.site not in state.members.sites:  # it has been retired since
             return None
         try:
-            sent = self._instruction_for(node, reply)
+            request = self._answered_request(request, reply)
             check_own_state(
-                self._state.members, sent.site, reply.own_state, sent.broadcast.round, self.report
+                state.members, request.site, reply.own_state, request.round, self.report
             )
-            update = check_reply(reply, sent, self._state)
+            update = check_reply(reply, request, state)
             check_shapes(reply.buffers, self._shapes)
         except RejectedError as reason:
-            self.report.reject(sent.site if sent else reply.site, reason)
+            self.report.reject(request.site if request else reply.site, reason)
             return None
-        self._tickets.remove(update.sent)
+        request.is_answered = True
         self._shapes |= {name: buffer.shape for name, buffer in reply.buffers.items()}
         if self._quorum:
-            is_new = reply.site not in self._state.controls.entries
-            self._quorum.count(update.sent.node, changes_shares=is_new)
+            is_new = reply.site not in state.controls.entries
+            self._quorum.count(request.node, changes_shares=is_new)
         return update
 
     def spill(self, update: Update) -> Update:
-        update.spill(self._tickets.disk)
+        update.spill(self._file)
         return update
 
     def take_chosen(self, updates: list[Update]) -> None:
         """Fold the updates that a subclass has chosen. It may have changed their weights."""
-        usable, places = [], {node: place for place, node in enumerate(self._asked)}
-        for update in sorted(updates, key=lambda each: places[each.sent.node]):
+        usable, places = [], {node: place for place, node in enumerate(self._requests)}
+        for update in sorted(updates, key=lambda update: places[update.request.node]):
             try:
                 weight_of(update.reply, self._state.settings.weighting)
                 usable.append(update)
@@ -139,29 +136,28 @@ class PlainRound(Round[Ledger]):
                 del update  # or it would stay in memory while the next one arrives
             self._judge({site: ledger.entries[site] for site in self.accepted})
         self._balance()
-        errands, heard = self.link.errands(), set(self.accepted)
-        self._busy = busy_sites(state.members, errands)
-        working = {errand.node for errand in errands if errand.task == "train"}
-        for sent in self._asked.values():
-            if sent.node not in working and sent.site not in heard:
-                self._give_up(sent)
-        self._asked = {}
+        self._busy = busy_sites(self.link.pending())
+        requests, self._requests = self._requests.values(), _pending_training(self.link)
+        accepted = set(self.accepted)
+        for request in requests:
+            if request.node not in self._requests and request.site not in accepted:
+                self._give_up(request.site)
         ledger.resum_if_imprecise()
 
     def _judge(self, entries: dict[str, Entry]) -> dict[str, Verdict]:
-        asked = {sent.site: sent.broadcast for sent in self._asked.values()}
-        when_asked = {site: broadcast.usual for site, broadcast in asked.items()}
+        requests = self._requests.values()
+        when_asked = {request.site: request.broadcast.usual for request in requests}
         verdicts, usual = judge(entries, self._state, self.report, when_asked)
-        for broadcast in asked.values():
-            if broadcast.round == self.number:
-                broadcast.usual = usual
+        for request in requests:
+            if request.round == self.number:
+                request.broadcast.usual = usual
         return verdicts
 
     def _fold(self, update: Update, verdict: Verdict) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
         ledger.put(reply.version, control := update.read("control"))  # it is written meanwhile
-        is_late = update.sent.broadcast.round < self.number
+        is_late = update.request.round < self.number
         # A dormant site's lateness has no bound, so its update may be far too old.
         share = 0.0 if is_late and state.members.sites[reply.site].dormant else verdict.trust
         weight = weight_of(reply, state.settings.weighting) * share
@@ -179,7 +175,7 @@ class PlainRound(Round[Ledger]):
         connection = state.members.connections[reply.site]
         connection.is_behind &= is_late
         # A site that was out of step is sent its control until it shows that it can keep one.
-        in_step = reply.stored and not reply.repaired and connection.node == update.sent.node
+        in_step = reply.stored and not reply.repaired and connection.node == update.request.node
         state.members.heard(reply.site, self.number, in_step=in_step)
 
     def _add_move(self, update: Update, weight: float, scale: float) -> float:
@@ -209,32 +205,45 @@ class PlainRound(Round[Ledger]):
         unheard = (self._was_busy | self._busy) - set(self.accepted) - state.members.dormant()
         self._cached_buffers.add_to(self._cohort_mean, unheard, self._chance, state.layout)
         super().step()
-        self._tickets.carry_over(state.model.x)
+        # What it takes to decode the late replies waits on disk, not in memory.
+        for broadcast in {request.broadcast for request in self._requests.values()}:
+            broadcast.spill(state.model.x, self._file)
 
-    def _ask(self, sites: list[str]) -> Requests:
+    def _choose(self, idle: set[str], training: set[str], due: set[str]) -> list[str]:
+        """Fill the cohort's open places with idle sites."""
+        size = max(self._size(len(due | training)), fewest_replies(self._state))
+        places = size - len(training)
+        cohort = self._sample(sorted(idle), places) if places > 0 else []
+        self._chance = len(cohort) / len(idle) if idle else 1.0
+        return cohort
+
+    def _ask(self, sites: list[str]) -> Instructions:
         """Each site gets x and c, and the version of the c_i that the server has counted."""
-        members, broadcast = self._state.members, Broadcast(self.instruction)
-        cohort = [self._tickets.add(site, members.sites[site].node, broadcast) for site in sites]
-        self._asked = {sent.node: sent for sent in self._tickets}
-        return self._instructions(cohort)
+        members, broadcast = self._state.members.sites, Broadcast(self.instruction)
+        requests = [
+            TrainRequest(node=members[site].node, round=self.number, site=site, broadcast=broadcast)
+            for site in sites
+        ]
+        self._requests |= {request.node: request for request in requests}
+        return self._instructions(requests)
 
-    def _instructions(self, cohort: list[Sent]) -> Iterator[tuple[int, TrainInstruction]]:
+    def _instructions(self, requests: list[TrainRequest]) -> Instructions:
         """Made one at a time, since each may carry a control."""
         whole, layout, ledger = self.instruction.model, self._state.layout, self._state.controls
         part = layout.select(whole, "trained", "buffer") if layout.declared else whole
         digest_of = cache(lambda is_whole: digest(whole if is_whole else part))
-        for sent in cohort:
-            connection = self._state.members.connections[sent.site]
-            version = ledger.version_of(sent.site)
+        for request in requests:
+            connection = self._state.members.connections[request.site]
+            version = ledger.version_of(request.site)
             own = {
-                "request_id": sent.ticket,
+                "request_id": request.id,
                 "version": version,
-                "forget": too_old(ledger.ages_of(sent.site)),
+                "forget": too_old(ledger.ages_of(request.site)),
                 "model": whole if connection.whole_model else part,
                 "model_digest": digest_of(connection.whole_model),
                 "control": ledger.read(version) if version and not connection.in_step else {},
             }
-            yield sent.node, self.instruction.model_copy(update=own)
+            yield request, self.instruction.model_copy(update=own)
 
     def _checked(self, answers: Answers[TrainReply]) -> Iterator[Update]:
         for node, reply in answers:
@@ -242,17 +251,17 @@ class PlainRound(Round[Ledger]):
                 yield update
             del reply, update
 
-    def _instruction_for(self, node: int | None, reply: TrainReply) -> Sent:
-        """The instruction that a reply answers."""
+    def _answered_request(self, request: TrainRequest | None, reply: TrainReply) -> TrainRequest:
+        """The node's request, if this reply is the answer to it."""
         members = self._state.members
-        if node is None or not (sent := self._tickets.find(reply.request_id, node)):
+        if not request or request.is_answered or request.id != reply.request_id:
             raise RejectedError("It is late or repeated.")
-        if reply.site != sent.site:
-            members.disconnect(sent.site)
+        if reply.site != request.site:
+            members.disconnect(request.site)
             raise RejectedError(f"Its node now calls itself {reply.site!r}, and must enrol.")
-        if sent.site not in members.connections:
+        if request.site not in members.connections:
             raise RejectedError("Its node must enrol again.")
-        return sent
+        return request
 
     def _entry(self, update: Update, drift: float) -> Entry:
         """The site's new line in the ledger."""
@@ -273,15 +282,20 @@ class PlainRound(Round[Ledger]):
     def _rebased(self, update: Update) -> Arrays:
         """The buffers. In a late reply, one that others train moves by y − x, like a parameter."""
         buffers, x = update.read("buffers"), self._state.model.x
-        if update.sent.broadcast.round == self.number:
+        if update.request.round == self.number:
             return buffers
-        start, _ = update.sent.broadcast.arrays()
+        start, _ = update.request.broadcast.arrays()
         trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
         return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
 
-    def _give_up(self, sent: Sent) -> None:
-        self._tickets.remove(sent)
-        if sent.site in self._state.members.sites:
-            self.report.unless_explained("No usable reply from {}", sent.site, _NO_REPLY)
-            self._state.members.missed(sent.site)
-            self._missed.append(sent.site)
+    def _give_up(self, site: str) -> None:
+        if site in self._state.members.sites:
+            self.report.unless_explained("No usable reply from {}", site, _NO_REPLY)
+            self._state.members.missed(site)
+            self._missed.append(site)
+
+
+def _pending_training(link: Link) -> dict[int, TrainRequest]:
+    return {
+        request.node: request for request in link.pending() if isinstance(request, TrainRequest)
+    }

@@ -1,37 +1,26 @@
 """When an exchange may end although some sites are still working.
 
 A slow site's control stays in c, so the others go on descending its loss too. That holds only
-while the control is fairly fresh, and so the sites' lateness, by weight, has a bound.
-Only members that are awake hold an exchange up, and one that hangs goes dormant.
+while the control is fairly fresh, so a round waits if the sites would be too late, by weight.
+A site that hangs goes dormant, and no round waits for a dormant site.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
-from ..members import Members
 from ..state import State
-from .link import Errand, Task
 from .outliers import fewest_replies
+from .requests import Request, Task, busy_sites
 
 _ROUNDING = 1e-9
 _HUNG = 3  # times a site's longest reply
-_PATIENCE = 10  # times a usual reply, where nothing better tells a slow one from a hung one
+_PATIENCE = 10  # times a usual reply, where nothing better tells a slow site from a hung one
 
 
 def needed(quorum: float, cohort: int) -> int:
     """How many usable replies make a quorum."""
     return max(math.ceil(quorum * cohort - _ROUNDING), 1)
-
-
-def site_of(members: Members, errand: Errand) -> str | None:
-    """The member that is training or evaluating on this errand, if one is."""
-    return None if errand.task == "enrol" else members.site_at(errand.node)
-
-
-def busy_sites(members: Members, errands: Iterable[Errand]) -> set[str]:
-    return {site for each in errands if (site := site_of(members, each)) is not None}
 
 
 class Quorum:
@@ -40,74 +29,75 @@ class Quorum:
     def __init__(self, state: State[Any], task: Task, *, is_last: bool) -> None:
         """The last round waits for everyone, so that the final model leaves no site out."""
         self._state, self._task, self._is_last = state, task, is_last
-        self._busy: dict[Errand, str] = {}  # the errands that may hold it up, with their sites
-        self._cohort: set[Errand] = set()  # those of them whose replies count here
+        self._awaited: set[Request] = set()  # the pending requests that may hold the exchange up
+        self._cohort: set[Request] = set()  # those of them whose replies count for the quorum
         self._asked: set[int] = set()  # the cohort's nodes, also once they have answered
         self.usable = 0  # replies
         self._fewest = fewest_replies(state) if task == "train" else 1
-        self._lateness: dict[Errand, float] | None = None  # once it matters
+        self._lateness: dict[Request, float] | None = None  # computed once it matters
         self._total_lateness = 0.0
-        self._in_time: deque[Errand] = deque()  # the first to be overdue comes first
-        self._overdue: set[Errand] = set()
-        # All sites may have more to do than before. So nobody is hung before the `grace` is over,
-        # which the first of the `fresh` errands to be answered sets anew.
-        self._fresh: set[Errand] = set()
-        self._grace = -math.inf
+        self._on_time: deque[Request] = deque()  # in the order in which they will be overdue
+        self._overdue: set[Request] = set()
+        # Rounds can get longer for everyone, so wait three times as long as this round's first
+        # reply before calling a site hung.
+        self._newest: set[Request] = set()  # this round's requests, until one is answered
+        self._nobody_hangs_before = -math.inf
 
-    def start(self, errands: list[Errand]) -> None:
+    def start(self, pending: list[Request]) -> None:
         members = self._state.members
-        awaited = set(members.sites) - members.dormant() if members.awake() else members.sites
-        for errand in errands:
-            site = site_of(members, errand)
-            if site and site in awaited and (self._task == "train" or self._is_asked(errand)):
-                self._busy[errand] = site
-        self._cohort = set(filter(self._is_asked, self._busy))
-        self._asked = {errand.node for errand in self._cohort}
-        self._in_time = deque(sorted(self._busy, key=_overdue_at))
-        number = max((errand.round for errand in self._cohort), default=0)
-        self._fresh = {errand for errand in self._cohort if errand.round == number}
-        times = (errand.sent + _PATIENCE * errand.longest for errand in self._fresh)
-        self._grace = max(filter(math.isfinite, times), default=-math.inf)
+        sites = set(members.sites) - members.dormant() if members.awake() else members.sites
+        self._awaited = {
+            request
+            for request in pending
+            if request.site in sites and (self._task == "train" or self._counts(request))
+        }
+        self._cohort = set(filter(self._counts, self._awaited))
+        self._asked = {request.node for request in self._cohort}
+        self._on_time = deque(sorted(self._awaited, key=_overdue_at))
+        number = max((request.round for request in self._cohort), default=0)
+        self._newest = {request for request in self._cohort if request.round == number}
+        times = (request.sent + _PATIENCE * request.longest_reply for request in self._newest)
+        self._nobody_hangs_before = max(filter(math.isfinite, times), default=-math.inf)
 
     def count(self, node: int, *, changes_shares: bool = False) -> None:
-        """Note a usable reply."""
+        """Count a usable reply. A site's first one gives its weight, which `changes_shares`."""
         if node in self._asked:
             self.usable += 1
         if changes_shares:
             self._lateness = None
 
-    def finished(self, errand: Errand) -> None:
-        if errand in self._fresh and errand.took is not None:
-            self._fresh, self._grace = set(), errand.sent + _HUNG * errand.took
-        self._drop(errand)
+    def finished(self, request: Request) -> None:
+        if request in self._newest and request.took is not None:
+            self._newest, self._nobody_hangs_before = set(), request.sent + _HUNG * request.took
+        self._drop(request)
 
     def ends_at(self, now: float) -> float:
         """Now, if a quorum has answered, or all that will, and no busy site is too late."""
-        while self._in_time and _overdue_at(self._in_time[0]) <= now:
-            self._overdue |= {self._in_time.popleft()} & self._busy.keys()
-        if self._overdue and now >= self._grace and self._must_wait() and self._is_held_up():
+        while self._on_time and _overdue_at(self._on_time[0]) <= now:
+            self._overdue |= {self._on_time.popleft()} & self._awaited
+        may_hang = self._overdue and now >= self._nobody_hangs_before
+        if may_hang and self._must_wait() and self._is_held_up():
             self._give_up()
         if not self._must_wait():
             return now
-        times = self._grace, _overdue_at(self._in_time[0]) if self._in_time else now
+        times = self._nobody_hangs_before, _overdue_at(self._on_time[0]) if self._on_time else now
         return min((time for time in times if time > now), default=math.inf)
 
-    def _is_asked(self, errand: Errand) -> bool:
-        """Whether it is awaited here. A late training counts in full, and a late evaluation not."""
-        is_current = errand.task == "train" or errand.round == self._state.round
-        return errand.task == self._task and is_current
+    def _counts(self, request: Request) -> bool:
+        """Whether its reply counts here. A late training does, and a late evaluation does not."""
+        is_current = request.task == "train" or request.round == self._state.round
+        return request.task == self._task and is_current
 
-    def _lacking(self) -> int:
-        return (
-            max(needed(self._state.settings.quorum, len(self._asked)), self._fewest) - self.usable
-        )
+    def _missing_replies(self) -> int:
+        wanted = max(needed(self._state.settings.quorum, len(self._asked)), self._fewest)
+        return wanted - self.usable
 
     def _must_wait(self) -> bool:
         if self._is_last:
-            return bool(self._busy)
-        if self._cohort and self._lacking() > 0:
+            return bool(self._awaited)
+        if self._cohort and self._missing_replies() > 0:
             return True
-        return self._task == "train" and bool(self._busy) and self._is_too_late()
+        return self._task == "train" and bool(self._awaited) and self._is_too_late()
 
     def _is_too_late(self) -> bool:
         """Whether Σ (w_i / Σ w) × (rounds late) would pass 1 if the next round began.
@@ -117,8 +107,8 @@ class Quorum:
         if self._lateness is None:
             shares, next_round = self._state.shares(), self._state.round + 2
             self._lateness = {
-                errand: shares.get(site, 0.0) * (next_round - errand.round)
-                for errand, site in self._busy.items()
+                request: shares.get(request.site or "", 0.0) * (next_round - request.round)
+                for request in self._awaited
             }
             self._total_lateness = math.fsum(self._lateness.values())
         return self._total_lateness > 1 + _ROUNDING
@@ -126,49 +116,50 @@ class Quorum:
     def _is_held_up(self) -> bool:
         """Whether the wait is for the overdue sites, and the run has others to go on with."""
         may_come = len(self._cohort) - len(self._cohort & self._overdue)
-        if 0 < self._lacking() <= may_come and not self._is_last:
+        if 0 < self._missing_replies() <= may_come and not self._is_last:
             return False
-        return not {self._busy[each] for each in self._overdue} >= {*self._state.members.awake()}
+        return not busy_sites(self._overdue) >= set(self._state.members.awake())
 
     def _give_up(self) -> None:
-        hung = {self._busy[errand] for errand in self._overdue}
+        """Let the overdue sites go dormant, and wait for them no longer."""
+        hung = busy_sites(self._overdue)
         for site in self._state.members.hang(hung):
             self._state.controls.suspend(site)
-        for errand in [errand for errand, site in self._busy.items() if site in hung]:
-            self._drop(errand)
-            self._asked.discard(errand.node)
+        for request in [request for request in self._awaited if request.site in hung]:
+            self._drop(request)
+            self._asked.discard(request.node)
         self._lateness = None
 
-    def _drop(self, errand: Errand) -> None:
-        self._busy.pop(errand, None)
-        self._cohort.discard(errand)
-        self._overdue.discard(errand)
-        self._total_lateness -= self._lateness.pop(errand, 0.0) if self._lateness else 0.0
+    def _drop(self, request: Request) -> None:
+        for requests in self._awaited, self._cohort, self._overdue:
+            requests.discard(request)
+        if self._lateness:
+            self._total_lateness -= self._lateness.pop(request, 0.0)
 
 
-class Arrivals:
-    """A `Wait` for nodes that enrol: for a quorum of them, and then for a slow site's gradient."""
+class EnrolmentQuorum:
+    """A `Wait` for a quorum of the nodes that enrol, and then a while for the slow ones."""
 
     def __init__(self, quorum: float, nodes: set[int]) -> None:
         self._quorum, self._nodes = quorum, nodes
-        self._pending: set[Errand] = set()
+        self._pending: set[Request] = set()
         self._answered, self._slowest, self._end = 0, 0.0, math.inf
 
-    def start(self, errands: list[Errand]) -> None:
-        self._pending = {each for each in errands if each.node in self._nodes}
+    def start(self, pending: list[Request]) -> None:
+        self._pending = {request for request in pending if request.node in self._nodes}
 
-    def finished(self, errand: Errand) -> None:
-        if errand not in self._pending:
+    def finished(self, request: Request) -> None:
+        if request not in self._pending:
             return
-        self._pending.remove(errand)
-        if errand.took is not None:
-            self._answered, self._slowest = self._answered + 1, max(self._slowest, errand.took)
+        self._pending.remove(request)
+        if request.took is not None:
+            self._answered, self._slowest = self._answered + 1, max(self._slowest, request.took)
         if self._answered >= needed(self._quorum, self._answered + len(self._pending)):
-            self._end = min(self._end, errand.sent + _PATIENCE * self._slowest)
+            self._end = min(self._end, request.sent + _PATIENCE * self._slowest)
 
     def ends_at(self, now: float) -> float:
         return self._end if self._pending else now
 
 
-def _overdue_at(errand: Errand) -> float:
-    return min(errand.sent + _HUNG * errand.longest, errand.deadline)
+def _overdue_at(request: Request) -> float:
+    return min(request.sent + _HUNG * request.longest_reply, request.deadline)

@@ -23,8 +23,9 @@ from ..reported.report import Report
 from ..state import State
 from ..stored.totals import Totals
 from .common import CohortSize, Round
-from .link import Answers, Requests, SecureLink
+from .link import Answers, Instructions, SecureLink
 from .own_state import check_own_state
+from .requests import Request
 
 _TRIES = 3  # of a round's sum
 _TRIES_AFRESH = 8
@@ -66,7 +67,7 @@ class SecureRound(Round[Totals]):
         self._link, self._totals, self._is_resuming = link, state.controls, is_resuming
         self._drop_outs = Counter[str]()
 
-    def instruct(self) -> Requests:
+    def instruct(self) -> Instructions:
         """None: a sum takes four exchanges, so `gather` sends its own."""
         return []
 
@@ -152,7 +153,10 @@ class SecureRound(Round[Totals]):
         site_at = {state.members.sites[site].node: site for site in sorted(sites)}
         result = self._link.secure_sum(
             [
-                (node, instruction.model_copy(update={"version": totals.ids.get(site, "")}))
+                (
+                    Request(node=node, task="train", round=self.number, site=site),
+                    instruction.model_copy(update={"version": totals.ids.get(site, "")}),
+                )
                 for node, site in site_at.items()
             ],
             threshold=max(FEWEST_SITES, len(sites) // 2 + 1),

@@ -16,24 +16,28 @@ from ..._core.algorithm import (
 )
 from ..._core.messages import TrainReply
 from ..stored.spill import Spilled, SpillFile
-from .tickets import Sent
+from .requests import TrainRequest
 
 
 class Update:
     """A site's new control and its y − x, decoded. It can be read any number of times."""
 
     def __init__(
-        self, reply: TrainReply, sent: Sent, arrays: dict[str, Arrays], squared_control: float
+        self,
+        reply: TrainReply,
+        request: TrainRequest,
+        arrays: dict[str, Arrays],
+        squared_control: float,
     ) -> None:
         """`arrays` has the new control, and the reply's own groups as they were decoded."""
-        self.reply, self.sent = reply.without_arrays(), sent
+        self.reply, self.request = reply.without_arrays(), request
         self.squared_control = squared_control  # ‖c_i‖²
         self._arrays: dict[str, Arrays] | Spilled = arrays
 
-    def spill(self, disk: SpillFile) -> None:
+    def spill(self, file: SpillFile) -> None:
         """Wait on disk, so that memory does not grow with the cohort."""
         if not isinstance(self._arrays, Spilled):
-            self._arrays = Spilled(self._arrays, disk)
+            self._arrays = Spilled(self._arrays, file)
 
     def read(self, group: str) -> Arrays:
         """The new "control", its "delta", or the "buffers"."""
@@ -42,7 +46,7 @@ class Update:
 
     def moves(self) -> dict[str, Iterable[NDArray]]:
         """y − x for each array that was trained, in blocks that are made as they are read."""
-        (x, c), explicit = self.sent.broadcast.arrays(), self.read("moves")
+        (x, c), explicit = self.request.broadcast.arrays(), self.read("moves")
         delta, control, reply = self.read("delta"), self.read("control"), self.reply
 
         def derived(name: str) -> Iterator[NDArray]:
@@ -64,13 +68,13 @@ class Update:
         """The norm of the change in the buffers, but for counters and those that training sized."""
         if not (buffers := self.read("buffers")):
             return 0.0
-        x, _ = self.sent.broadcast.arrays()
+        x, _ = self.request.broadcast.arrays()
         alike = (k for k, y in buffers.items() if y.dtype.kind == "f" and y.shape == x[k].shape)
         return norm(np.subtract(buffers[name], x[name], dtype=float) for name in alike)
 
     def model(self) -> Arrays:
         """y, as the site would have sent it to FedAvg."""
-        x, _ = self.sent.broadcast.arrays()
+        x, _ = self.request.broadcast.arrays()
         y = x | self.read("buffers")
         for name, pieces in self.moves().items():
             move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
