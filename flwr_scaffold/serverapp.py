@@ -91,11 +91,13 @@ class Scaffold(MessageStrategy):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: EvaluateFn | None = None,
+        should_stop: Callable[[int, Result], bool] | None = None,
     ) -> Result:
         """Train until ``num_rounds`` rounds are done, counting those in ``state_dir``.
 
         The arguments and the result are FedAvg's. Unlike Flower's loop, this one takes replies
-        as they come, and holds few at a time.
+        as they come, and holds few at a time. ``should_stop`` is asked after each round, with its
+        number and the result so far.
         """
         if num_rounds < 1:
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
@@ -123,6 +125,8 @@ class Scaffold(MessageStrategy):
                 with mailbox.watching():
                     self._evaluate_centrally(number, result, evaluate_fn)
                     self._end_round(number, lambda: result.arrays)
+                if should_stop and should_stop(number, result):
+                    self.stop()
         _log_final(result, run.state.round)
         return result
 

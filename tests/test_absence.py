@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import weakref
 
 import numpy as np
@@ -11,10 +12,12 @@ from numpy.testing import assert_equal
 
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold._cli import main
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 from flwr_scaffold.testing import InProcessGrid
 
-from .federation import Federation, Training, after, header, train
+from .fedavg import fedavg_app
+from .federation import Federation, Training, after, header, train, warnings_in
 from .problems import Network, Quadratic
 
 Q = Quadratic()
@@ -236,3 +239,49 @@ def test_a_resume_keeps_a_dormant_sites_back_off(tmp_path):
 
     final(19, tmp_path)
     assert_equal(final(30, tmp_path), final(30, None))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"server_momentum": "auto"}, {"server_momentum": 0.7}], ids=str
+)
+def test_a_large_site_that_is_seldom_online_does_not_make_the_run_diverge(options):
+    problem = Quadratic(examples=[1, 1, 1, 27])
+    federation = problem.in_numpy("message")
+    context = federation.context(3)
+
+    def one_round_of_five(_, number):
+        federation.reconnect(context)
+        if number % 5:
+            federation.disconnect(3)
+
+    run = train("message", federation, START, 101, one_round_of_five, **options)
+    assert run.final["x"] == pytest.approx(problem.optimum(), abs=1e-3)
+
+
+@pytest.mark.parametrize(("weight", "brakes"), [(9, [1 / 3, 1 / 6]), (3, [1, 1])])
+def test_the_step_is_shortened_by_the_silence_of_a_large_site_alone(weight, brakes):
+    def fit(site, number, arrays):
+        correct_gradients([np.ones(1)])
+        return {"x": arrays[0] + 1}, weight if site == 3 else 1
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 4)
+    run = train("message", federation, START, 3, after({1: lambda _: federation.disconnect(3)}))
+    assert run.final["x"] == pytest.approx(1 + sum(brakes))
+
+
+def test_a_site_whose_updates_overflow_is_not_called_silent(api, caplog):
+    problem = Quadratic(centres=[-3, 1, 2, 5])
+    overflow = after({1: lambda _: problem.centres.__setitem__(3, 1e200)})
+    assert train(api, problem.in_numpy(api), START, 12, overflow).strategy.members["3"].dormant
+    assert "Dormant after 10 rounds of errors or rejected replies: site '3'" in caplog.text
+    assert not re.search("[Ss]ilent |Retire", "".join(warnings_in(caplog)))
+
+
+def test_should_stop_ends_the_run_after_the_round_that_it_names():
+    result = Scaffold(fraction_evaluate=0.0).start(
+        Q.in_numpy("message"),
+        ArrayRecord({"x": Array(np.zeros(1))}),
+        9,
+        should_stop=lambda number, result: number == len(result.train_metrics_clientapp) == 3,
+    )
+    assert list(result.train_metrics_clientapp) == [1, 2, 3]

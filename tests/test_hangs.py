@@ -128,3 +128,27 @@ def test_a_storm_of_departures_and_hangs_ends_at_the_others_optimum_in_time(seed
     assert (
         federation.clock.now() < 1.25 * a_round * rounds and done.strategy.check_control() < 1e-12
     )
+
+
+@pytest.mark.parametrize("same_node_id", [False, True])
+def test_a_hung_site_that_is_restarted_counts_again(same_node_id):
+    hung = set()
+
+    def restart(_):
+        hung.clear()
+        federation.restart(3, same_node_id=same_node_id)
+
+    federation = hang(timed(1), lambda site, _: site in hung)
+    done = run(federation, 90, after({5: lambda _: hung.add(3), 25: restart}), **HOUR)
+    assert done.final["x"] == pytest.approx(47 / 15, abs=1e-4) and federation.clock.now() < 100
+    assert len([number for number in federation.asked(3, "train") if 5 < number <= 25]) == 2
+
+
+def test_a_request_ends_when_its_node_has_gone_although_nothing_reports_that():
+    federation = timed(1)
+    hang(
+        federation,
+        lambda site, sent: (site, header(sent)["round"]) == (3, 2) and federation.disconnect(3),
+    )
+    assert series(run(federation, 3, quorum=1.0, **HOUR), "missed") == [0, 1, 0]
+    assert federation.clock.now() == 3

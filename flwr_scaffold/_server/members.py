@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import xxhash
 
-from .._core.errors import listed, logger, naming
+from .._core.errors import listed, logger
 
-_PATIENCE = 10  # silent rounds before a site goes dormant, at the least
-_NOTICE = 5  # silent rounds before the log says so
 _LONGEST_WAIT = 32  # rounds between tries
 
 
@@ -35,7 +33,9 @@ class Member:
     dormant: bool = False
     backoff: Backoff | None = None  # between the tries of a dormant site
     own_counter: int = 0  # of its own state, as it last reported it
-    unanswered: int = 0  # the last round that it may have trained without the server hearing of it
+    unanswered: int = (
+        0  # the last round in which it was asked and did not answer, since it was heard
+    )
 
 
 @dataclass(slots=True)
@@ -52,11 +52,11 @@ class Members:
     """The sites of a run, and the nodes that speak for them."""
 
     def __init__(
-        self, sites: dict[str, Member], retired: Iterable[str] = (), lapsed: Iterable[str] = ()
+        self, sites: dict[str, Member], retired: Iterable[str] = (), expired: Iterable[str] = ()
     ) -> None:
         self.sites = sites
         self.retired = set(retired)  # for good
-        self.lapsed = set(lapsed)  # dropped by `retire_after`, and not heard since
+        self.expired = set(expired)  # dropped by `retire_after`, and not heard since
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
         self.lacking_examples: set[int] = set()  # nodes that had none to evaluate on
@@ -152,7 +152,7 @@ class Members:
                 member.backoff = None
             member.node = connection.node
         else:
-            dormant = site in self.lapsed  # that it can enrol does not show that it will answer
+            dormant = site in self.expired  # that it can enrol does not show that it will answer
             member = self.sites[site] = Member(connection.node, server_round - 1, dormant=dormant)
             member.backoff = self._backoff[connection.node] if dormant else None
         self.connections[site], self._sites_at[connection.node] = connection, site
@@ -168,77 +168,27 @@ class Members:
             logger.info("Site %r answers again, and is back in the global control.", site)
         member.longest_silence = max(member.longest_silence, member.silent)
         member.last_heard, member.silent, member.dormant = server_round, 0, False
+        member.unanswered = 0
         self.connections[site].in_step = in_step
-        self.lapsed.discard(site)
+        self.expired.discard(site)
         member.backoff = None
         self._backoff.pop(member.node, None)
 
     def missed(self, site: str) -> None:
-        """Note a missing reply. The site may have moved on, so it is sent the ledger's c_i next."""
+        """Record a missing reply. The site may have moved on, so it is sent the ledger's c_i."""
         if connection := self.connections.get(site):
             connection.in_step = False
 
-    def count_silence(self, server_round: int, missed: set[str], busy: set[str]) -> list[str]:
-        """End a round. Return the sites that go dormant."""
-        awake, gone, quiet = set(self.awake()), [], []
-        for site, member in sorted(self.sites.items()):
-            is_in_touch = member.last_heard == server_round or site in busy
-            if is_in_touch or (site in awake and site not in missed):
-                continue
-            member.silent += 1
-            if not member.dormant and member.silent == _NOTICE:
-                quiet.append(site)
-            if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
-                member.dormant = True
-                gone.append(site)
-            if member.dormant and site in missed:
-                member.backoff = member.backoff or Backoff()
-                member.backoff.postpone(server_round)
-        if gone:
-            logger.warning(
-                "Dormant after %d silent rounds: %s. The model now fits the other sites alone. "
-                "A site counts again with its next reply.",
-                min(self.sites[site].silent for site in gone),
-                naming(gone),
-            )
-        if quiet:
-            logger.warning(
-                "Silent for %d rounds: %s. An old control pulls the model until its site answers "
-                "or goes dormant. Retire a site that has left, and take smaller steps if it is "
-                "seldom online.",
-                _NOTICE,
-                naming(quiet),
-            )
-        return gone
-
-    def hang(self, sites: Collection[str]) -> list[str]:
-        """Let sites go dormant at once. Return those that were awake."""
-        gone = sorted(site for site in sites if not self.sites[site].dormant)
-        for site in gone:
-            self.sites[site].dormant = True
-        if gone:
-            logger.warning(
-                "Dormant, as a reply is long overdue: %s. The model now fits the other sites "
-                "alone. A site counts again with its next reply. Check whether it hangs.",
-                naming(gone),
-            )
-        return gone
-
-    def drop_silent(self, limit: int) -> list[str]:
-        """Apply `retire_after`. Return the sites that are members no more."""
-        dropped = sorted(site for site, member in self.sites.items() if member.silent >= limit)
-        if dropped:
-            logger.warning("Retired %s after %d silent rounds.", naming(dropped), limit)
-        for site in dropped:
-            del self.sites[site]
-            self.disconnect(site)
-            self.lapsed.add(site)
-        return dropped
+    def expire(self, site: str) -> None:
+        """Forget a site, which may join again."""
+        del self.sites[site]
+        self.disconnect(site)
+        self.expired.add(site)
 
     def retire(self, site: str) -> None:
         logger.info("Retired site %r.", site)
         self.retired.add(site)
-        self.lapsed.discard(site)
+        self.expired.discard(site)
         self.sites.pop(site, None)
         if connection := self.connections.pop(site, None):
             self._dismissed.add(connection.node)

@@ -138,7 +138,7 @@ class Run(ABC, Generic[C]):
                 self.log.quorum(state.settings, min(cohort_size(found), found))
             if number == self.last:
                 for node in pending_enrolments(link):
-                    report.tell(
+                    report.warn(
                         "Still enrolling in the last round: {}", node, "The model is without it."
                     )
             self.quorum = self._quorum_of("train", number)

@@ -42,6 +42,9 @@ class GridLink:
     def pending(self) -> list[Request]:
         return list(self._mailbox.pending.values())
 
+    def cancel(self, request: Request) -> None:
+        self._mailbox.cancel(request)
+
     def exchange(
         self, instructions: Instructions, kind: type[R], wait: Wait | None = None
     ) -> Answers[R]:
@@ -82,12 +85,12 @@ class GridLink:
 
     def read(self, message: Message, kind: type[R]) -> R | Failure:
         if message.has_error():
-            return Failure(compatibility.cause_of(message.error.reason))
+            return failure_in(message)
         self.traffic.received += packets.size(message.content)
         try:
             reply = packets.from_content(kind.model_validate, message.content)
         except ScaffoldError as error:
-            return Failure(str(error), answered=True)
+            return Failure(str(error), "malformed")
         self.read_metrics(message, reply)
         return reply
 
@@ -111,3 +114,8 @@ class GridLink:
         return request or Request(
             node=node, task=task, round=self._number, site=self._site_at(node)
         )
+
+
+def failure_in(error: Message) -> Failure:
+    is_lost = error.metadata.src_node_id == compatibility.SUPERLINK_NODE_ID
+    return Failure(compatibility.cause_of(error.error.reason), "lost" if is_lost else "error")

@@ -146,7 +146,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
                 run.round.report.failure(None, failure(each))
         refusals = [each for each in failures if not isinstance(each, BaseException)]
         ours = self._aggregate([*refusals, *results])
-        aggregate, reports = self.fit_metrics_aggregation_fn, run.round.report.site_metrics
+        aggregate = self.fit_metrics_aggregation_fn
+        reports = [(site.examples, site.metrics) for site in run.round.report.site_metrics]
         of_sites = aggregate(reports) if aggregate and reports else {}
         silence = {"scaffold/rounds-since-heard": json.dumps(run.rounds_since_heard())}
         return self._result(), {**of_sites, **ours, **silence}

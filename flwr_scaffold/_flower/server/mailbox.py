@@ -24,6 +24,7 @@ from .clock import clock_of
 from .pulls import RemotePulls, pulls_from
 
 _LONGEST_TTL = 365 * 86400  # seconds
+_LOOK_FOR_NODES_EVERY = 1  # seconds
 
 Outcome = tuple[str, Message | None]  # a message's id, and its reply unless it has timed out
 
@@ -85,10 +86,14 @@ class Mailbox:
         if wait:
             wait.start(list(self.pending.values()))
         yield from take((key, self._held[key].release()) for key in [*self._held] if key in awaited)
+        orphaned, next_look = [], start
         while awaited:
             now, before = self.clock.now(), len(awaited)
+            if now >= next_look:
+                orphaned, next_look = self._without_a_node(awaited), now + _LOOK_FOR_NODES_EVERY
             overdue = list(takewhile(lambda key: awaited[key].deadline <= now, awaited))  # noqa: B023
-            yield from take(self._poll(dict.fromkeys([*keys, *overdue])))
+            yield from take(self._poll(dict.fromkeys([*keys, *overdue, *orphaned])))
+            yield from take((key, None) for key in orphaned if not self._pulls.is_running(key))
             end = wait.ends_at(now) if wait else math.inf
             yield from take((key, None) for key in overdue)
             if end <= now:
@@ -126,9 +131,17 @@ class Mailbox:
                 if is_answered or request.deadline <= self.clock.now():
                     self._close(key)
 
+    def cancel(self, request: Request) -> None:
+        self._close(next(key for key, pending in self.pending.items() if pending is request))
+
     @cached_property
     def _file(self) -> SpillFile:
         return SpillFile()
+
+    def _without_a_node(self, requests: dict[str, Request]) -> list[str]:
+        """The requests whose node has gone. A SuperLink need not report that."""
+        connected = set(self.grid.get_node_ids())
+        return [key for key, request in requests.items() if request.node not in connected]
 
     def _longest_reply(self, request: Request) -> float:
         """How long the node may need. Nothing is known of one that has never trained."""

@@ -136,14 +136,15 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
     def _metrics_of_sites(self, report: Report) -> Mapping[str, Any]:
         """What `train_metrics_aggr_fn` makes of the replies. A secure sum has only a mean."""
         key = self.weighted_by_key
-        if report.site_records and self.train_metrics_aggr_fn is not self._flowers_mean:
-            records = report.site_records
-        else:
-            reported = self._comparable([metrics for _, metrics in report.site_metrics])
+        records = [site.records for site in report.site_metrics]
+        if not any(records) or self.train_metrics_aggr_fn is self._flowers_mean:
+            reported = self._comparable([site.metrics for site in report.site_metrics])
             records = [{"metrics": MetricRecord({**each, key: 0})} for each in reported]
         contents = [
-            RecordDict({name: _weighted(record, key, examples) for name, record in each.items()})
-            for each, (examples, _) in zip(records, report.site_metrics, strict=True)
+            RecordDict(
+                {name: _weighted(record, key, site.examples) for name, record in each.items()}
+            )
+            for each, site in zip(records, report.site_metrics, strict=True)
         ]
         return self.train_metrics_aggr_fn(contents, key) if contents else {}
 

@@ -41,6 +41,9 @@ class ProxyLink:
     def pending(self) -> list[Request]:
         return []  # Flower's loop waits for every node
 
+    def cancel(self, request: Request) -> None:
+        """None is ever pending."""
+
     def exchange(
         self, instructions: Instructions, kind: type[R], wait: Wait | None = None
     ) -> Answers[R]:
@@ -69,12 +72,12 @@ class ProxyLink:
         _, fit = result
         self.traffic.received += _size(fit.parameters, fit.metrics)
         if fit.status.code != Code.OK:
-            return failure(fit.status.message)
+            return replace(failure(fit.status.message), kind="error")
         try:
             arrays = map(packets.view, fit.parameters.tensors)
             reply = packets.from_list(kind.model_validate, fit.metrics, arrays)
         except ScaffoldError as error:
-            return Failure(str(error), answered=True)
+            return Failure(str(error), "malformed")
         self.read_metrics(result, reply)
         return reply
 

@@ -30,6 +30,10 @@ class Pulls:
             while replies:  # each is let go of before the next is folded
                 yield replies.pop()
 
+    def is_running(self, message_id: str) -> bool:
+        """Whether a reply may be on its way in."""
+        return False
+
     def forget(self, message_id: str) -> None:
         """Give up on a reply."""
 
@@ -55,6 +59,9 @@ class RemotePulls(Pulls):
                 del pull
             if self._running[key].done():
                 yield from self._running.pop(key).result()
+
+    def is_running(self, message_id: str) -> bool:
+        return message_id in self._running
 
     def forget(self, message_id: str) -> None:
         self._running.pop(message_id, None)

@@ -15,11 +15,11 @@ from flwr.server.strategy import FedAvg
 from flwr.serverapp import Grid
 
 from ..._core.algorithm import NDArray
-from ..._core.contribution import DIGIT, MOST_SITES, OUT_OF_RANGE
+from ..._core.contribution import DIGIT, MOST_SITES
 from ..._core.messages import SecureReply
-from ..._server.rounds.link import Instructions, SecureSum
+from ..._server.rounds.link import Failure, Instructions, SecureSum
 from ..wire import compatibility, packets
-from .grid_link import GridLink
+from .grid_link import GridLink, failure_in
 
 
 class SecureGridLink(GridLink):
@@ -33,7 +33,7 @@ class SecureGridLink(GridLink):
         result = SecureSum()
         workflow = compatibility.Workflow(
             contents,
-            lambda nodes: OUT_OF_RANGE not in result.drop_outs.values() and may_unmask(nodes),
+            lambda nodes: not result.is_out_of_range and may_unmask(nodes),
             num_shares=1.0,  # every site holds a share of every other's keys
             reconstruction_threshold=threshold,
             max_weight=1.0,
@@ -72,9 +72,9 @@ class _Stages:
         running_sum.give_back()
         for node in (message.metadata.dst_node_id for message in messages):
             if node not in replies:
-                drop_outs[node] = "No reply came in time."
+                drop_outs[node] = Failure("No reply came in time.")
             elif replies[node].has_error():
-                drop_outs[node] = compatibility.cause_of(replies.pop(node).error.reason)
+                drop_outs[node] = failure_in(replies.pop(node))
         return list(replies.values())
 
 

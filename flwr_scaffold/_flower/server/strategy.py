@@ -241,7 +241,7 @@ class StrategyBase(ABC, Generic[M]):
 
     def _retire(self, run: Run[Any], site: str) -> None:
         members = run.state.members
-        known = site in members.sites or site in members.lapsed or site in members.retired
+        known = site in members.sites or site in members.expired or site in members.retired
         if not (self._retired.pop(site, False) or known):
             raise ValueError(f"Cannot retire {site!r}: it is not one of the strategy's members.")
         self._retired[site] = True

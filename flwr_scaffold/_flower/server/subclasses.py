@@ -81,7 +81,7 @@ class Shown:
                 self._round.spill(update)
                 self._behind[node] = update, reader.model_in(shown)
                 yield shown
-            elif isinstance(answer, Failure) and not answer.answered:
+            elif isinstance(answer, Failure) and answer.kind != "malformed":
                 yield each
 
     def take(self, replies: Iterable[Any]) -> None:
@@ -100,7 +100,7 @@ class Shown:
             reader.read_metrics(each, update.reply)
             updates.append(update)
         for update, _ in self._behind.values():
-            self._round.report.warn(
+            self._round.report.missing(
                 "The subclass left out the reply of {}", update.reply.site, _LEFT
             )
         self._round.take_chosen(updates)

@@ -147,7 +147,7 @@ def _checksum(text: str, data: Arrays) -> str:
 def _run_id(context: Context, state_dir: StateDir, instruction: Instruction | None) -> str | None:
     """Our run id. An evaluation does not name it, so it is noted in the folder of Flower's run."""
     if not (folder := site_folder(context, state_dir)):
-        return instruction and instruction.run_id
+        return instruction.run_id if instruction else None
     note = folder / "series.safetensors"
     noted: str | None = json.loads(storage.read(note)[1])["series"] if note.exists() else None
     if instruction and instruction.run_id != noted:

@@ -10,7 +10,7 @@ from ..rounds.quorum import needed
 from ..settings import Settings
 from ..state import State
 from . import history
-from .report import NOTICE, Fault, Report
+from .report import ABOUT_THE_APP, Fault, Report
 
 _SUSPECT = 10  # times the usual size. A sound site may pass that once, and by less than twice.
 _MOST_LOST = 0.9  # of a reply, without a word: a sound site's first may well be large
@@ -36,29 +36,29 @@ class Log:
         """Log the report's faults, but for the sites of which they have been said before."""
         for fault, everyone in report.faults.items():
             new = [each for each in everyone if self._is_new((fault, each))]
-            if new and (fault.event != NOTICE or self._is_new(fault.reason)):
+            if new and (fault.event != ABOUT_THE_APP or self._is_new(fault.reason)):
                 logger.warning("%s", fault.line(new))
-        for remark, site in report.remarks.items():
-            if self._is_new(remark):
-                logger.info("At site %r: %s", site, remark)
+        for info, site in report.infos.items():
+            if self._is_new(info):
+                logger.info("At site %r: %s", site, info)
 
     def outliers(self, report: Report) -> None:
         """Say which site looks broken, when it is left out, and when it is back."""
-        for site, verdict in report.verdicts.items():
-            size = f"its reply is {verdict.ratio:,.1f} times the usual size"
-            is_suspect = verdict.excess > _SUSPECT and (
-                verdict.excess > 2 * _SUSPECT or not self._is_new(f"large {site}")
+        for site, score in report.scores.items():
+            size = f"its reply is {score.ratio:,.1f} times the usual size"
+            is_suspect = score.excess > _SUSPECT and (
+                score.excess > 2 * _SUSPECT or not self._is_new(f"large {site}")
             )
             if is_suspect and self._is_new(f"suspect {site}"):
                 logger.warning("Site %r looks broken: %s. %s %s", site, size, _MEND, _LEAVE_OUT)
-            elif not verdict.trust and site not in self._left_out:
+            elif not score.trust and site not in self._left_out:
                 self._left_out.add(site)
                 logger.warning("Site %r is left out: %s. %s %s", site, size, _MEND, _RAISE)
-            elif verdict.trust == 1 and site in self._left_out:
+            elif score.trust == 1 and site in self._left_out:
                 self._left_out.remove(site)
                 logger.info("Site %r is back, and counts in full.", site)
-            elif 0 < verdict.trust < 1:
-                self._lost[site] += 1 - verdict.trust
+            elif 0 < score.trust < 1:
+                self._lost[site] += 1 - score.trust
                 if self._lost[site] > _MOST_LOST and self._is_new(f"in part {site}"):
                     logger.warning("Site %r counts in part: %s. %s %s", site, size, _MEND, _RAISE)
 
@@ -84,7 +84,7 @@ class Log:
         found, accepted = report.readings, len(report.accepted)
         notes = [f"{found[k]} {k}" for k in ("late", "busy", "repaired", "dormant") if found[k]]
         notes += [f"missed {naming(report.missed)}"] if report.missed else []
-        outliers = [site for site, verdict in report.verdicts.items() if verdict.trust < 1]
+        outliers = [site for site, score in report.scores.items() if score.trust < 1]
         notes += [f"distrusted {naming(outliers)}"] if outliers else []
         parts = [f"{accepted} site{'s' * (accepted != 1)}" + f" ({', '.join(notes)})" * bool(notes)]
         parts += [f"drift {found['client-drift']:.3g}"] if "client-drift" in found else []

@@ -9,6 +9,7 @@ import xxhash
 from ..._core import codec
 from ..._core.algorithm import CohortMean, weighted_mean
 from ..._core.messages import TrainInstruction, TrainReply
+from .. import silence
 from ..members import sample
 from ..reported.report import Report
 from ..state import C, State
@@ -28,7 +29,7 @@ class Round(ABC, Generic[C]):
         self._state: State[C] = state
         self._size, self._cohort_mean = size, CohortMean(state.model.x)
         self._drifts: list[tuple[float, float]] = []  # each reply's weight, and its ‖y − x‖²
-        self._missed: list[str] = []
+        self._silent: dict[str, silence.Silence] = {}  # the sites that were asked in vain
         self._busy: set[str] = set()  # still working when the round ends
 
     @abstractmethod
@@ -46,21 +47,23 @@ class Round(ABC, Generic[C]):
     def step(self) -> None:
         """Take the server's step, and count the round."""
         state, report = self._state, self.report
+        dormant = silence.count(state.members, self.number, self._silent, self._busy)
         # x += η_g · mean over the cohort of (y − x)
         if self._drifts:
             drift = weighted_mean(self._drifts)
+            counted = state.controls.counted() if state.settings.controls else {}
+            brake = silence.brake(state.members, counted)
             state.model = optimizer.step(
-                state.model, self._cohort_mean, drift, state.layout, state.settings
+                state.model, self._cohort_mean, drift, brake, state.layout, state.settings
             )
             report.measure("client-drift", 1.0, drift)
-        # A control that is never renewed would push x for ever, so silent sites leave c.
-        for site in state.members.count_silence(self.number, set(self._missed), self._busy):
+        for site in dormant:
             state.controls.suspend(site)
         if limit := state.settings.retire_after:
-            for site in state.members.drop_silent(limit):
+            for site in silence.expire(state.members, limit):
                 state.controls.remove(site)
         state.round = self.number
-        report.accepted, report.missed, report.busy = self.accepted, self._missed, self._busy
+        report.accepted, report.missed, report.busy = self.accepted, list(self._silent), self._busy
 
     def _sample(self, sites: list[str], count: int) -> list[str]:
         return sample(sites, count, f"{self._state.seed}/{self._state.round}/train")

@@ -43,14 +43,14 @@ class Enrolment:
         for _ in range(ATTEMPTS - 1):
             if not members.present():
                 self._attempt(link, report, None)
-        if not members.connections and not members.lapsed:
+        if not members.connections and not members.expired:
             raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
 
     def _attempt(self, link: Link, report: Report, due_in: int | None) -> None:
         """Ask the nodes that are due in a round, or else all that have not enrolled."""
         members, number = self._state.members, self._state.round + 1
         # A node may be an absent member. It should not release a gradient that is not needed.
-        may_be_known = len(members.present()) < len(members.sites) or bool(members.lapsed)
+        may_be_known = len(members.present()) < len(members.sites) or bool(members.expired)
         requests = pending_enrolments(link)  # under a quorum, a reply may come rounds later
         asked: set[int] = set()
         replies: Replies = {}
@@ -64,7 +64,7 @@ class Enrolment:
             members.refresh(link.nodes())
             if not nodes & members.online & replies.keys():
                 break
-        known = members.sites.keys() | members.lapsed | members.retired
+        known = members.sites.keys() | members.expired | members.retired
         without_control = {
             node
             for node, reply in replies.items()
@@ -78,7 +78,7 @@ class Enrolment:
         self._admit(report, {node: replies[node] for node in replies.keys() & members.online})
         failed = asked - pending_enrolments(link).keys() - members.enrolled_nodes()
         for node in sorted(failed):
-            report.tell("{} did not enrol", node, "A site takes no part until it has.")
+            report.warn("{} did not enrol", node, "A site takes no part until it has.")
             members.postpone(node, number)
         report.not_enrolled = len(failed)
         if failed - members.online:  # it may crash each time, and return under a new id
@@ -190,8 +190,8 @@ class Enrolment:
         """A broken site's first control must not reach the others either."""
         if ledger := self._ledger:
             new = {site: entry for site, entry in ledger.entries.items() if site not in known}
-            for site, verdict in judge(new, self._state, report, {})[0].items() if new else []:
-                ledger.reweigh(site, trust=verdict.trust, balance=1.0)
+            for site, score in judge(new, self._state, report, {})[0].items() if new else []:
+                ledger.reweigh(site, trust=score.trust, balance=1.0)
             ledger.resum_if_imprecise()
 
     def _layout_is_open(self) -> bool:

@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from ..._core.algorithm import NDArray
+from ..._core.contribution import OUT_OF_RANGE
 from ..._core.messages import Instruction, Reply, SecureReply
 from ..stored.spill import Spilled, SpillFile
 from .requests import Request
@@ -15,10 +16,11 @@ R = TypeVar("R", bound=Reply)
 
 @dataclass(frozen=True)
 class Failure:
-    """What comes in place of a reply: an error from the node or the network, or nonsense."""
+    """What comes in place of a reply."""
 
     reason: str
-    answered: bool = False
+    # An "error" is the site's own. A "lost" reply is the SuperLink's doing, or of unknown cause.
+    kind: Literal["lost", "error", "malformed"] = "lost"
 
 
 @dataclass
@@ -60,6 +62,9 @@ class Link(Protocol):
     def pending(self) -> list[Request]:
         """The requests that await their answers. This is the one record of who is busy."""
 
+    def cancel(self, request: Request) -> None:
+        """Give up on a pending request."""
+
     def exchange(
         self, instructions: Instructions, kind: type[R], wait: Wait | None = None
     ) -> Answers[R]:
@@ -73,7 +78,12 @@ class SecureSum:
     total: NDArray | None = None
     why_not: str = "Too many sites dropped out for the rest to stay hidden."
     replies: dict[int, SecureReply] = field(default_factory=dict)  # for each node in the total
-    drop_outs: dict[int, str] = field(default_factory=dict)  # node → reason
+    drop_outs: dict[int, Failure] = field(default_factory=dict)  # by node
+
+    @property
+    def is_out_of_range(self) -> bool:
+        """Whether some site's values were too large for the sum."""
+        return any(failure.reason == OUT_OF_RANGE for failure in self.drop_outs.values())
 
 
 class SecureLink(Link, Protocol):

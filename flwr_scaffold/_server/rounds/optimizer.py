@@ -34,7 +34,9 @@ class Model:
         return replace(self, x=self.x | shared, result=copies)
 
 
-def step(model: Model, mean: CohortMean, drift: float, layout: Layout, settings: Settings) -> Model:
+def step(
+    model: Model, mean: CohortMean, drift: float, brake: float, layout: Layout, settings: Settings
+) -> Model:
     """The model after one round, in which the sites' mean ‖y − x‖² was `drift`.
 
     Buffers are only averaged: a long step could spoil a variance.
@@ -44,9 +46,9 @@ def step(model: Model, mean: CohortMean, drift: float, layout: Layout, settings:
     moments: Moments = {}
     beta = 0.0
     if settings.server_optimizer == "sgd" and not settings.server_momentum:
-        moves = mean.take_update(trained, rate)
+        moves = mean.take_update(trained, rate * brake)
     elif settings.server_optimizer == "adam":
-        moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate)
+        moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate * brake)
     else:
         update = mean.take_update(trained, 1.0)
         if settings.server_momentum == "auto":
@@ -54,6 +56,9 @@ def step(model: Model, mean: CohortMean, drift: float, layout: Layout, settings:
             beta, limit = _MOST_MOMENTUM, max(math.sqrt(drift) - norm(update.values()), 0.0) / 2
         else:
             beta, limit = settings.server_momentum, math.inf
+        for each in update.values():
+            each *= brake
+        beta *= brake
         velocity, kept = _velocity(update, model.moments.get("velocity", {}), beta, limit)
         ahead = {name: rate * beta * each for name, each in velocity.items()}
         moves = {name: np.asarray(rate * each + ahead[name]) for name, each in update.items()}

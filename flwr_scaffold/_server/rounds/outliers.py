@@ -7,7 +7,7 @@ from typing import Any
 from ..reported.report import Report
 from ..state import State
 from ..stored.ledger import Entry, Ledger
-from .weigh import FEWEST_SITES, Sizes, Verdict, weigh
+from .weigh import FEWEST_SITES, Score, Sizes, weigh
 
 
 def fewest_replies(state: State[Any]) -> int:
@@ -23,8 +23,8 @@ def judge(
     state: State[Ledger],
     report: Report,
     when_asked: Mapping[str, Sizes],
-) -> tuple[dict[str, Verdict], Sizes]:
-    """A verdict for each of these new entries, and the sizes that are usual among them."""
+) -> tuple[dict[str, Score], Sizes]:
+    """A score for each of these new entries, and the sizes that are usual among them."""
     ledger, members, limit = state.controls, state.members.sites, state.settings.outlier_limit
     others = [site for site, each in ledger.counted().items() if site not in replies]
     others.sort(key=lambda site: (-members[site].last_heard, site))
@@ -33,9 +33,9 @@ def judge(
     earlier = [
         ledger.entries[site] for site in others if ledger.entries[site].steps or not has_trained
     ]
-    verdicts, usual, ledger.largest = weigh(replies, earlier, ledger.largest, limit, when_asked)
-    report.verdicts |= verdicts
-    for site in replies if limit and not verdicts else []:
+    scores, usual, ledger.largest = weigh(replies, earlier, ledger.largest, limit, when_asked)
+    report.scores |= scores
+    for site in replies if limit and not scores else []:
         why = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."
-        report.tell("The outlier_limit could not weigh the reply of {}", site, why)
-    return {site: verdicts.get(site, Verdict()) for site in replies}, usual
+        report.warn("The outlier_limit could not weigh the reply of {}", site, why)
+    return {site: scores.get(site, Score()) for site in replies}, usual

@@ -35,11 +35,11 @@ def check_own_state(
     member, own = members.sites[site], own or _NO_STATE
     has_changed = own.after > own.before
     if own.before < member.own_counter:
-        report.tell(_EVENT, site, _SET_BACK if own.before else _EMPTIED)
+        report.warn(_EVENT, site, _SET_BACK if own.before else _EMPTIED)
     elif own.round > asked_in:
-        report.tell(_EVENT, site, _AHEAD)
+        report.warn(_EVENT, site, _AHEAD)
     elif has_changed and own.round < member.unanswered:
-        report.tell(_EVENT, site, _UNSEEN)
+        report.warn(_EVENT, site, _UNSEEN)
     if own.problem:
-        report.tell(_EVENT, site, own.problem)
+        report.warn(_EVENT, site, own.problem)
     member.own_counter = own.after

@@ -15,6 +15,7 @@ from ..._core.layout import TieVotes
 from ..._core.messages import TrainReply
 from ..._core.storage import digest
 from ..reported.report import Report
+from ..silence import last_round_to_wait
 from ..state import State
 from ..stored.ledger import Entry, Ledger
 from ..stored.spill import SpillFile
@@ -27,7 +28,7 @@ from .own_state import check_own_state
 from .quorum import Quorum
 from .requests import Broadcast, TrainRequest, busy_sites
 from .update import Update
-from .weigh import Verdict, balance
+from .weigh import Score, balance
 
 _NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
 
@@ -51,9 +52,13 @@ class PlainRound(Round[Ledger]):
     ) -> None:
         super().__init__(state, link, report, size)
         self._file, self._cached_buffers, self._quorum = file, cached_buffers, quorum
+        self._cancel_forgotten()
         self._requests = _pending_training(link)  # by node: earlier rounds', and then this one's
         self._was_busy = busy_sites(link.pending())  # when the round began
         self._chance = 1.0  # of an idle site to be sampled
+        self._answering: set[int | None] = (
+            set()
+        )  # the nodes that have answered, if only with errors
         self._tie_votes = TieVotes()
         self._guard_factors: list[tuple[float, float]] = []  # each after its reply's weight
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
@@ -78,13 +83,15 @@ class PlainRound(Round[Ledger]):
         self._take(self._checked(answers))
 
     def offer_again(self) -> None:
-        self._missed, self.report.rejected = [], 0
+        self._silent, self.report.rejected = {}, 0
         self.gather(self.link.exchange(self._ask(self._state.members.present()), TrainReply))
 
     def check(self, node: int | None, reply: TrainReply | Failure) -> Update | None:
         """The update in a reply, unless there is a reason to refuse it, which is reported."""
         state = self._state
         request = None if node is None else self._requests.get(node)
+        if not isinstance(reply, Failure) or reply.kind != "lost":
+            self._answering.add(node)
         if isinstance(reply, Failure):
             self.report.failure(request.site if request else node, reply)
             return None
@@ -128,11 +135,11 @@ class PlainRound(Round[Ledger]):
         if state.settings.outlier_limit:  # all sizes must be known before the first fold
             held = {update.reply.site: update for update in map(self.spill, updates)}
             entries = {site: self._entry(update, update.drift()) for site, update in held.items()}
-            for site, verdict in self._judge(entries).items():
-                self._fold(held[site], verdict)
+            for site, score in self._judge(entries).items():
+                self._fold(held[site], score)
         else:
             for update in updates:
-                self._fold(update, Verdict())
+                self._fold(update, Score())
                 del update  # or it would stay in memory while the next one arrives
             self._judge({site: ledger.entries[site] for site in self.accepted})
         self._balance()
@@ -141,30 +148,30 @@ class PlainRound(Round[Ledger]):
         accepted = set(self.accepted)
         for request in requests:
             if request.node not in self._requests and request.site not in accepted:
-                self._give_up(request.site)
+                self._give_up(request)
         ledger.resum_if_imprecise()
 
-    def _judge(self, entries: dict[str, Entry]) -> dict[str, Verdict]:
+    def _judge(self, entries: dict[str, Entry]) -> dict[str, Score]:
         requests = self._requests.values()
         when_asked = {request.site: request.broadcast.usual for request in requests}
-        verdicts, usual = judge(entries, self._state, self.report, when_asked)
+        scores, usual = judge(entries, self._state, self.report, when_asked)
         for request in requests:
             if request.round == self.number:
                 request.broadcast.usual = usual
-        return verdicts
+        return scores
 
-    def _fold(self, update: Update, verdict: Verdict) -> None:
+    def _fold(self, update: Update, score: Score) -> None:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
         ledger.put(reply.version, control := update.read("control"))  # it is written meanwhile
         is_late = update.request.round < self.number
         # A dormant site's lateness has no bound, so its update may be far too old.
-        share = 0.0 if is_late and state.members.sites[reply.site].dormant else verdict.trust
+        share = 0.0 if is_late and state.members.sites[reply.site].dormant else score.trust
         weight = weight_of(reply, state.settings.weighting) * share
-        drift = self._add_move(update, weight, verdict.scale) if weight else update.drift()
+        drift = self._add_move(update, weight, score.scale) if weight else update.drift()
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites. Even with no trust the control
         # is stored, so that a site which has been mended is corrected, and earns its way back.
-        ledger.enter(reply.site, replace(self._entry(update, drift), trust=verdict.trust), control)
+        ledger.enter(reply.site, replace(self._entry(update, drift), trust=score.trust), control)
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         state.layout.learn(update.moves().keys())
         if self._quorum:
@@ -208,6 +215,17 @@ class PlainRound(Round[Ledger]):
         # What it takes to decode the late replies waits on disk, not in memory.
         for broadcast in {request.broadcast for request in self._requests.values()}:
             broadcast.spill(state.model.x, self._file)
+
+    def _cancel_forgotten(self) -> None:
+        """Give up on the requests that dormant sites have long left unanswered."""
+        members = self._state.members
+        for request in self.link.pending():
+            if request.site and (member := members.sites.get(request.site)) and member.dormant:
+                request.last_round = request.last_round or last_round_to_wait(member, self.number)
+                if self.number > request.last_round:
+                    self.link.cancel(request)
+                    members.missed(request.site)
+                    member.unanswered = request.round
 
     def _choose(self, idle: set[str], training: set[str], due: set[str]) -> list[str]:
         """Fill the cohort's open places with idle sites."""
@@ -288,11 +306,15 @@ class PlainRound(Round[Ledger]):
         trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
         return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
 
-    def _give_up(self, site: str) -> None:
-        if site in self._state.members.sites:
-            self.report.unless_explained("No usable reply from {}", site, _NO_REPLY)
-            self._state.members.missed(site)
-            self._missed.append(site)
+    def _give_up(self, request: TrainRequest) -> None:
+        members, site = self._state.members, request.site
+        if site in members.sites:
+            self.report.warn_unless_explained("No usable reply from {}", site, _NO_REPLY)
+            members.missed(site)
+            if request.node in self._answering:
+                self._silent[site] = "failing"
+            else:
+                self._silent[site], members.sites[site].unanswered = "absent", request.round
 
 
 def _pending_training(link: Link) -> dict[int, TrainRequest]:

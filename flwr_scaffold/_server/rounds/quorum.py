@@ -9,6 +9,7 @@ import math
 from collections import deque
 from typing import Any
 
+from .. import silence
 from ..state import State
 from .outliers import fewest_replies
 from .requests import Request, Task, busy_sites
@@ -123,7 +124,7 @@ class Quorum:
     def _give_up(self) -> None:
         """Let the overdue sites go dormant, and wait for them no longer."""
         hung = busy_sites(self._overdue)
-        for site in self._state.members.hang(hung):
+        for site in silence.hang(self._state.members, hung):
             self._state.controls.suspend(site)
         for request in [request for request in self._awaited if request.site in hung]:
             self._drop(request)

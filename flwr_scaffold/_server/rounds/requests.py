@@ -23,6 +23,7 @@ class Request:
     round: int
     site: str | None = None  # unknown while the node enrols
     id: str = field(default_factory=lambda: uuid.uuid4().hex)  # which the reply echoes
+    last_round: int | None = None  # in which it is open, once its site is dormant
     # The mailbox fills in the times, in seconds.
     sent: float = 0.0
     deadline: float = math.inf

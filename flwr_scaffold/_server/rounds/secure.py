@@ -19,11 +19,12 @@ from ..._core.algorithm import Arrays, blocks, cast_like
 from ..._core.contribution import FEWEST_SITES, MOST_SITES, Contribution
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction, TrainReply
-from ..reported.report import Report
+from ..reported.report import Report, SiteMetrics
+from ..silence import Silence
 from ..state import State
 from ..stored.totals import Totals
 from .common import CohortSize, Round
-from .link import Answers, Instructions, SecureLink
+from .link import Answers, Failure, Instructions, SecureLink
 from .own_state import check_own_state
 from .requests import Request
 
@@ -66,6 +67,7 @@ class SecureRound(Round[Totals]):
         super().__init__(state, link, report, size)
         self._link, self._totals, self._is_resuming = link, state.controls, is_resuming
         self._drop_outs = Counter[str]()
+        self._last_failures: dict[str, Silence] = {}
 
     def instruct(self) -> Instructions:
         """None: a sum takes four exchanges, so `gather` sends its own."""
@@ -89,7 +91,8 @@ class SecureRound(Round[Totals]):
             self._add_changes(set(self._sample(sorted(live), count)))
         if (totals.stale or not live <= totals.ids.keys()) and not self.accepted:
             self._sum_afresh(live)
-        self._missed = sorted(self._drop_outs.keys() - set(self.accepted))
+        missed = sorted(self._drop_outs.keys() - set(self.accepted))
+        self._silent = {site: self._last_failures[site] for site in missed}
 
     def _joiners(self, waiting: set[str]) -> set[str]:
         """The new sites that may join now. A lone one's control would show in the totals."""
@@ -97,7 +100,7 @@ class SecureRound(Round[Totals]):
             return waiting
         for site in sorted(waiting):
             why = f"Under secure aggregation, sites join {FEWEST_SITES} at a time."
-            self.report.tell("Keeping {} waiting", site, why)
+            self.report.warn("Keeping {} waiting", site, why)
         return set()
 
     def _add_changes(self, cohort: set[str]) -> None:
@@ -126,10 +129,10 @@ class SecureRound(Round[Totals]):
             if len(waiting) < FEWEST_SITES:
                 break
         if waiting or not groups:
-            self.report.tell("The controls could not be summed afresh", None, "Each round tries.")
+            self.report.warn("The controls could not be summed afresh", None, "Each round tries.")
             return
         for site in sorted(totals.ids.keys() - set(self.accepted)):
-            self.report.tell("{} missed a fresh sum", site, "The model fits the others for now.")
+            self.report.warn("{} missed a fresh sum", site, "The model fits the others for now.")
         totals.clear()
         for summed in groups:
             totals.add(*summed)
@@ -147,7 +150,7 @@ class SecureRound(Round[Totals]):
         """Instruct the sites, take one secure sum, and fold it into the cohort's mean."""
         state, totals, report = self._state, self._totals, self.report
         if len(sites) < FEWEST_SITES:
-            report.warn("No secure sum", None, f"It needs {FEWEST_SITES} sites that answer.")
+            report.missing("No secure sum", None, f"It needs {FEWEST_SITES} sites that answer.")
             return None
         instruction = self._instruction(afresh=afresh)
         site_at = {state.members.sites[site].node: site for site in sorted(sites)}
@@ -162,17 +165,15 @@ class SecureRound(Round[Totals]):
             threshold=max(FEWEST_SITES, len(sites) // 2 + 1),
             may_unmask=lambda nodes: may_unmask({site_at[node] for node in nodes}),
         )
-        if contribution.OUT_OF_RANGE in result.drop_outs.values() and instruction.ranges:
+        if result.is_out_of_range and instruction.ranges:
             totals.ranges = None  # nothing was unmasked, and the site is not at fault
             return self._sum(sites, may_unmask, afresh=afresh)
-        for site, reason in sorted((site_at[node], why) for node, why in result.drop_outs.items()):
-            if not (self._is_resuming and reason == contribution.LOST_CONTROL):
-                report.warn("{} dropped out", site, reason)
-            self._drop_outs[site] += 1
-            totals.stale |= reason == contribution.LOST_CONTROL
+        for node, site in site_at.items():
+            if node in result.drop_outs:
+                self._drop_out(site, result.drop_outs[node])
         if result.total is None:
             if not (self._is_resuming and totals.stale and not afresh):
-                report.warn("A secure sum was given up", None, result.why_not)
+                report.missing("A secure sum was given up", None, result.why_not)
             return None
         total = contribution.decode(
             result.total, state.model.x, state.settings.controls, instruction.ranges
@@ -184,10 +185,20 @@ class SecureRound(Round[Totals]):
             check_own_state(state.members, site_at[node], reply.own_state, self.number, report)
         if len(names := {reply.metric_names for reply in result.replies.values()}) > 1:
             why = "Not every site reports the same, finite ones."
-            report.tell("The metrics are left out", None, why)
+            report.warn("The metrics are left out", None, why)
         shared = names.pop() if len(names) == 1 else "[]"
         report.site_metrics.append(_mean_metrics(total, shared))
         return total, dict.fromkeys(summed, instruction.request_id)
+
+    def _drop_out(self, site: str, failure: Failure) -> None:
+        has_lost_control = failure.reason == contribution.LOST_CONTROL
+        if not (self._is_resuming and has_lost_control):
+            self.report.missing("{} dropped out", site, failure.reason)
+        self._totals.stale |= has_lost_control
+        self._drop_outs[site] += 1
+        self._last_failures[site] = "absent" if failure.kind == "lost" else "failing"
+        if failure.kind == "lost":
+            self._state.members.sites[site].unanswered = self.number
 
     def _instruction(self, *, afresh: bool) -> SecureInstruction:
         shared = self.instruction
@@ -224,11 +235,11 @@ class SecureRound(Round[Totals]):
             state.members.heard(site, self.number, in_step=True)
 
 
-def _mean_metrics(total: Contribution, names: str) -> tuple[float, dict[str, Any]]:
-    """The examples in a sum, and the mean of its sites' metrics. `names` lists those, as JSON."""
+def _mean_metrics(total: Contribution, names: str) -> SiteMetrics:
+    """The mean of the metrics of the sites in a sum. `names` lists them, as JSON."""
     examples, values = total.figures["examples"], np.array(total.metrics)
     metrics: dict[str, Any] = {}
     for name, shape in json.loads(names):
         sums, values = np.split(values, [math.prod(shape)])
         metrics[name] = (sums / examples).reshape(shape).tolist()
-    return examples, metrics
+    return SiteMetrics(None, examples, metrics)

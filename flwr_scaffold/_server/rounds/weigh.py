@@ -24,7 +24,7 @@ _LONGEST = 1.5  # times the usual update
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Score:
     """How a reply compares with the others, and what it counts for."""
 
     ratio: float = 0.0
@@ -39,8 +39,8 @@ def weigh(
     largest: Sizes,
     limit: float | None,
     when_asked: Mapping[str, Sizes],
-) -> tuple[dict[str, Verdict], Sizes, Sizes]:
-    """Each reply's verdict, this round's usual sizes, and the `largest` medians after it.
+) -> tuple[dict[str, Score], Sizes, Sizes]:
+    """Each reply's score, this round's usual sizes, and the `largest` medians after it.
 
     The other sites' `earlier` replies, latest first, fill up a small round. A late reply may be as
     large as was usual `when_asked`, since sizes shrink as a run settles.
@@ -62,16 +62,16 @@ def weigh(
         ratios = (size / unit for size, unit in zip(sizes(entry), units, strict=True) if unit)
         return max(ratios, default=0.0) * min(1, entry.weight / weight)
 
-    def verdict(site: str, entry: Entry) -> Verdict:
+    def score(site: str, entry: Entry) -> Score:
         units = list(map(max, usual, when_asked.get(site, NO_SIZES)))
         found = ratio(entry, units)
         if limit is None:
-            return Verdict(found, excess=ratio(entry, largest))
+            return Score(found, excess=ratio(entry, largest))
         move, longest = sizes(entry)[0], _LONGEST * units[0]
         scale = longest / move if move > longest > 0 else 1.0
-        return Verdict(found, trust=min(max(2 - found / limit, 0.0), 1.0), scale=scale)
+        return Score(found, trust=min(max(2 - found / limit, 0.0), 1.0), scale=scale)
 
-    return {site: verdict(site, entry) for site, entry in replies.items()}, usual, largest
+    return {site: score(site, entry) for site, entry in replies.items()}, usual, largest
 
 
 def balance(members: Mapping[str, Entry], kept: float) -> dict[str, float]:

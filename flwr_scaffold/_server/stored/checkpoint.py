@@ -37,7 +37,7 @@ class _Metadata(BaseModel):
     averaged: int = 0
     members: dict[str, Member]
     retired: list[str]
-    lapsed: list[str] = []
+    lapsed: list[str] = []  # the sites that have expired
     controls: dict[str, Any]
     train_config: dict[str, str] | None = None
 
@@ -73,7 +73,7 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
         averaged=model.averaged,
         members=members.sites,
         retired=sorted(members.retired),
-        lapsed=sorted(members.lapsed),
+        lapsed=sorted(members.expired),
         controls=state.controls.metadata(),
         train_config=state.train_config,
     )

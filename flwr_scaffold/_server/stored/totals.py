@@ -37,6 +37,9 @@ class Totals(BaseModel):
         """What is known of each site's part: the sums hide it all."""
         return {}
 
+    def counted(self) -> dict[str, Entry]:
+        return self.entries
+
     def clear(self) -> None:
         """Forget every site's part, before all are summed afresh."""
         self.total, self.weight, self.squared_norms = {}, 0.0, 0.0
