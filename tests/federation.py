@@ -170,3 +170,13 @@ def after(events):
 
 def train(api, federation, initial, rounds, after_round=None, **options):
     return Training(api, initial, options).run(federation, rounds, after_round)
+
+
+class Deployed:
+    """A federation behind a grid that the strategy cannot tell from a deployment's."""
+
+    def __init__(self, federation):
+        self._federation = federation
+
+    def __getattr__(self, name):
+        return getattr(self._federation, name)

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord
 
 from flwr_scaffold import ScaffoldError, read_site_state
 
-from .federation import after, header, train
+from .federation import Deployed, after, header, train
 from .problems import Point, Quadratic, Regression, Slope, flat
 
 
@@ -165,6 +165,38 @@ def test_a_bound_site_is_served_to_its_own_node_only(api, tmp_path, bound):
     federation.restart(3)
     train(api, federation, problem.initial(), 2, **options)
     assert federation.trained(2) == ([0, 1, 2] if bound else [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_node_that_claims_an_absent_sites_id_gets_neither_its_control_nor_its_version(
+    api, resumed, tmp_path, caplog
+):
+    problem = Quadratic()
+    federation = problem.in_numpy(api)
+    grid, options = Deployed(federation), {"state_dir": tmp_path, "timeout": 9}
+
+    def claim(_):
+        federation.restart(3)
+        federation.lose(lambda site, number: (site, number) in [(3, 3), (3, 4)])
+
+    if resumed:  # the claimant is the site's last node, and still has no right
+        train(api, grid, problem.initial(), 3, after({2: claim}), **options)
+    run = train(api, grid, problem.initial(), 6, None if resumed else after({2: claim}), **options)
+    sent = [each for site, _, each in federation.sent if site == 3 and each["task"] == "train"]
+    assert [bool(each["version"]) for each in sent] == [False, True, False, False, False, True]
+    assert not any(each["names"]["control"] for each in sent)
+    assert "A new node speaks for site '3'" in caplog.text and run.strategy.check_control() < 1e-15
+
+
+@pytest.mark.parametrize("loses_a_reply", [False, True])
+def test_a_new_node_that_shows_the_sites_control_carries_on_as_it(api, loses_a_reply, tmp_path):
+    def final(restart):
+        federation = Quadratic().in_numpy(api, state_dir=tmp_path)
+        federation.lose(lambda *event: loses_a_reply and event == (3, 2))
+        events = after({2: lambda _: restart and federation.restart(3)})
+        return train(api, Deployed(federation), Quadratic().initial(), 4, events).final
+
+    assert final(restart=True) == final(restart=False)
 
 
 def test_a_site_id_is_only_text(api, tmp_path):

@@ -271,3 +271,68 @@ def test_a_site_that_often_counts_in_part_is_named_once(caplog):
     train("message", scripted([1, 1, 6]), start, 7, outlier_limit=4)
     (warning,) = warnings_in(caplog)
     assert "Site '2' counts in part: its reply is 6.0 times" in warning
+
+
+def around_two(sites, scale, **options):
+    """Sites with centres from 1 to 3, each times `scale(site, round)`."""
+    centres = 2 + np.linspace(-1, 1, sites)[np.random.default_rng(0).permutation(sites)]
+
+    def fit(site, number, arrays):
+        (x,) = arrays
+        for _ in range(5):
+            x = x - 0.04 * correct_gradients([2 * (x - centres[site] * scale(site, number))])[0]
+        return {"x": x}, 1
+
+    return centres, Federation(fedavg_app(fit, mods=[ScaffoldMod()]), sites, **options)
+
+
+def test_broken_sites_that_meet_in_a_cohort_do_not_outvote_the_members():
+    centres, federation = around_two(20, lambda site, _: 1000 if site < 3 else 1)
+    run = limited(federation, 30, fraction=0.25, seed=1)
+    assert set(federation.trained(12)) >= {0, 1, 2}
+    assert run.final["x"] == pytest.approx(centres[3:].mean(), abs=0.02)
+
+
+def test_broken_sites_that_answer_first_do_not_say_what_is_usual():
+    seconds = [1, 1, 1.1] + [1.2] * 7
+    centres, federation = around_two(10, lambda site, _: 1000 if site < 2 else 1, seconds=seconds)
+    run = limited(federation, 50, quorum=0.3)
+    assert run.final["x"] == pytest.approx(centres[2:].mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize("bad_round", [1, 4])
+def test_one_bad_round_at_all_sites_does_not_switch_the_limit_off(bad_round):
+    def scale(site, number):
+        return 1000 if number == bad_round else 100 if site == 0 and number > 30 else 1
+
+    centres, federation = around_two(5, scale)
+    run = limited(federation, 50)
+    assert run.final["x"] == pytest.approx(centres[1:].mean(), abs=1e-2)
+
+
+def test_sampled_sites_that_all_change_for_good_become_the_usual():
+    centres, federation = around_two(8, lambda _, number: 1000 if number > 8 else 1)
+    run = limited(federation, 70, fraction=0.25)
+    assert run.final["x"] == pytest.approx(1000 * centres.mean(), rel=0.01)
+
+
+@pytest.mark.parametrize(("change", "trust"), [(1e6, 0), (1e-4, 1)])
+def test_a_site_that_alone_changes_an_array_is_an_outlier_unless_that_is_tiny(change, trust):
+    start = START | {"mean": np.ones(1)}
+    run = train("message", scripted([1] * 4, buffers=[change, 0, 0, 0]), start, 2, outlier_limit=5)
+    assert run.strategy.members["0"].trust == trust
+    assert run.final["mean"] == pytest.approx(1 + trust * change / 2)
+
+
+def test_a_site_that_is_left_out_stays_so_while_too_few_can_judge_it():
+    federation = OtherUnits().in_numpy("message")
+    run = limited(federation, 18, after({4: lambda _: list(map(federation.disconnect, (2, 3)))}))
+    assert run.strategy.members["2"].dormant and run.strategy.members["0"].trust == 0
+    assert all(abs(each["x"]) < 9 for each in run.models.values())
+
+
+def test_a_sound_newcomer_is_compared_with_the_first_rounds(caplog):
+    problem = Quadratic(curvatures=[2] * 6, centres=(-1, 0, 1, 2, 3, 3.5), examples=[1] * 6)
+    federation = problem.in_numpy("message", sites=5)
+    run = limited(federation, 24, after({20: lambda _: federation.connect(5)}))
+    assert not run.total("outliers") and not warnings_in(caplog)

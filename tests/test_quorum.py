@@ -339,7 +339,8 @@ def test_a_late_reply_from_a_node_that_was_replaced_says_nothing_of_the_new_one(
 
 def test_the_disk_holds_only_the_rounds_that_busy_sites_were_asked_in():
     def count(done, number):
-        kept.append(len(done.strategy._run._tickets.disk.keys()))
+        file = done.strategy._run._spill_file
+        kept.append(file._end // mmap.ALLOCATIONGRANULARITY - sum(map(len, file._free.values())))
 
     kept = []
     run(timed({0: 2}), 6, count)

@@ -33,6 +33,10 @@ class GridLink:
         self._recipients: dict[str, int] = {}  # by message id
         self._handed_out: list[Metadata] = []
 
+    @property
+    def is_simulation(self) -> bool:
+        return compatibility.is_simulation(self.grid)
+
     def nodes(self) -> Iterable[int]:
         return self.grid.get_node_ids()
 

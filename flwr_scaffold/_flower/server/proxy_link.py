@@ -14,7 +14,7 @@ from ..._core.messages import Reply
 from ..._server.rounds.link import Answers, Failure, Instructions, R, Traffic, Wait
 from ..._server.rounds.requests import Request
 from ..wire import packets
-from ..wire.compatibility import cause_of, grid_behind
+from ..wire.compatibility import cause_of, grid_behind, is_simulation
 from .clock import clock_of
 
 Result = tuple[ClientProxy, FitRes]
@@ -29,6 +29,10 @@ class ProxyLink:
         self.proxies: dict[int, ClientProxy] = {}
         self.traffic = Traffic()
         self._manager, self._config, self._number, self._timeout = manager, config, number, timeout
+
+    @property
+    def is_simulation(self) -> bool:
+        return is_simulation(grid_behind(self.proxies.values()))
 
     def nodes(self) -> list[int]:
         connected = {proxy.node_id: proxy for proxy in list(self._manager.all().values())}

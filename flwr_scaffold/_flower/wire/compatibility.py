@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 SUPERLINK_NODE_ID = 1
 SECAGG_STATE = "secaggplus_state"  # the keys of a sum under way, in a site's Context.state
+_SIMULATED_GRIDS = "InMemoryGrid", "InProcessGrid"
 
 # Flower's wrappers, mods and workflows that rewrite every array as if it were a weight.
 _DP = r"DifferentialPrivacy\w+|DPFedAvg\w+|LocalDpMod|(fixed|adaptive)clipping_mod"
@@ -88,7 +89,12 @@ def grid_behind(proxies: Iterable[ClientProxy]) -> object:
 def answers_at_once(grid: Grid) -> bool:
     """Whether a grid's pulls only look into this process's memory, as a simulation's do."""
     owner = getattr(grid.pull_messages, "__qualname__", "").partition(".")[0]
-    return owner in ("InMemoryGrid", "InProcessGrid")
+    return owner in _SIMULATED_GRIDS
+
+
+def is_simulation(grid: object) -> bool:
+    """Whether a grid's nodes are simulated. A grid that we do not know counts as a deployment."""
+    return any(kind.__name__ in _SIMULATED_GRIDS for kind in type(grid).__mro__)
 
 
 def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.mailbox") -> None:

@@ -12,14 +12,15 @@ from ..members import Connection
 from ..reported.report import Report, explain
 from ..state import State
 from ..stored.ledger import Ledger
+from . import outliers
 from .checks import check_enrolment, weight_of
 from .common import rounding_seed
 from .link import Failure, Link
 from .optimizer import Model
-from .outliers import judge
 from .own_state import check_own_state
 from .quorum import EnrolmentQuorum
 from .requests import EnrolRequest
+from .weigh import Candidate
 
 ATTEMPTS = 3  # before a federation in which nobody answers is given up
 _WAVES = 20  # of nodes that connect during one enrolment
@@ -164,7 +165,7 @@ class Enrolment:
             if refusal := refusal or _difference(state.layout, reply.layout):
                 report.reject(reply.site, refusal)
                 continue
-            connection = Connection(node, self._enter_first_control(reply), reply.whole_model)
+            connection = Connection(node, self._enter_control(node, reply), reply.whole_model)
             members.admit(reply.site, connection, state.round + 1)
             if state.was_cut_short and not state.round:
                 members.sites[reply.site].unanswered = 1
@@ -176,23 +177,32 @@ class Enrolment:
         if new := [site for site in admitted if site not in known]:
             logger.info("%s: %s.", "Joined" if state.round else "Enrolled", naming(new))
 
-    def _enter_first_control(self, reply: EnrolReply) -> bool:
-        """Count the control that the site gave, if any. Return whether it holds the one counted."""
+    def _enter_control(self, node: int, reply: EnrolReply) -> bool:
+        """Count a new site's control, if it gave one. Return whether it holds the one counted."""
         if not (ledger := self._ledger):
             return True
         # A known site's control stands: a restart or a resume must not change the result.
         if reply.init and reply.site not in ledger.entries:
             weight = weight_of(reply, self._state.settings.weighting)
-            ledger.enter_first(reply.site, weight, reply.version)
-        return reply.stored and ledger.version_of(reply.site) == reply.version
+            ledger.enter_first(reply.site, node, weight, reply.version)
+        version = ledger.entries[reply.site].version if reply.site in ledger.entries else ""
+        if version and version in (reply.version, reply.previous_version):
+            ledger.hand_over(reply.site, node)
+        return reply.stored and version == reply.version
 
     def _weigh_first_controls(self, report: Report, known: set[str]) -> None:
         """A broken site's first control must not reach the others either."""
-        if ledger := self._ledger:
-            new = {site: entry for site, entry in ledger.entries.items() if site not in known}
-            for site, score in judge(new, self._state, report, {})[0].items() if new else []:
+        if not (ledger := self._ledger):
+            return
+        new = {
+            site: Candidate(entry, is_first=True)
+            for site, entry in ledger.entries.items()
+            if site not in known
+        }
+        if new:
+            for site, score in outliers.score(new, self._state, report)[0].items():
                 ledger.reweigh(site, trust=score.trust, balance=1.0)
-            ledger.resum_if_imprecise()
+        ledger.resum_if_imprecise()
 
     def _layout_is_open(self) -> bool:
         return not self._state.round and not self._state.members.sites

@@ -53,6 +53,10 @@ class Link(Protocol):
 
     traffic: Traffic
 
+    @property
+    def is_simulation(self) -> bool:
+        """Whether all nodes are the user's own."""
+
     def nodes(self) -> Iterable[int]:
         """The connected nodes."""
 

@@ -1,41 +1,41 @@
-"""Weighing replies against a run's ledger, in a round or in the warm start."""
+"""Scoring replies against a run's ledger, in a round or in the warm start."""
 
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 from ..reported.report import Report
 from ..state import State
-from ..stored.ledger import Entry, Ledger
-from .weigh import FEWEST_SITES, Score, Sizes, weigh
+from ..stored.ledger import Ledger, Sizes
+from .weigh import FEWEST_SITES, Candidate, Score, weigh
+
+LARGEST_FIRST_COHORT = 21  # sites, which stand for a majority of any more
+_TOO_FEW = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."
 
 
 def fewest_replies(state: State[Any]) -> int:
-    """That a round needs. Under a limit, the first must have enough to tell what is usual."""
-    if not state.settings.outlier_limit or len(state.members.sites) < FEWEST_SITES:
+    """How many replies a round needs. Under a limit, a majority must first say what is usual."""
+    members = len(state.members.sites)
+    if not state.settings.outlier_limit or members < FEWEST_SITES:
         return 1
-    trained = (each for each in state.controls.entries.values() if each.steps)
-    return FEWEST_SITES if len(list(islice(trained, FEWEST_SITES))) < FEWEST_SITES else 1
+    majority = max(members // 2 + 1, FEWEST_SITES)
+    trained = sum(entry.steps > 0 for entry in state.controls.entries.values())
+    return majority if trained < min(majority, LARGEST_FIRST_COHORT) else 1
 
 
-def judge(
-    replies: Mapping[str, Entry],
-    state: State[Ledger],
-    report: Report,
-    when_asked: Mapping[str, Sizes],
+def score(
+    replies: Mapping[str, Candidate], state: State[Ledger], report: Report
 ) -> tuple[dict[str, Score], Sizes]:
-    """A score for each of these new entries, and the sizes that are usual among them."""
-    ledger, members, limit = state.controls, state.members.sites, state.settings.outlier_limit
-    others = [site for site, each in ledger.counted().items() if site not in replies]
-    others.sort(key=lambda site: (-members[site].last_heard, site))
-    # A first control comes with no update, so it is no measure for one.
-    has_trained = any(each.steps for each in replies.values())
-    earlier = [
-        ledger.entries[site] for site in others if ledger.entries[site].steps or not has_trained
-    ]
-    scores, usual, ledger.largest = weigh(replies, earlier, ledger.largest, limit, when_asked)
+    """A score for each reply, and the usual sizes. A site that cannot be judged keeps its trust."""
+    limit = state.settings.outlier_limit
+    members = state.controls.entries | {site: reply.entry for site, reply in replies.items()}
+    if any(reply.entry.steps for reply in replies.values()):
+        # A first control comes with no update, so it says nothing about the usual update.
+        members = {site: entry for site, entry in members.items() if entry.steps}
+    scores, usual = weigh(replies, members, limit)
     report.scores |= scores
-    for site in replies if limit and not scores else []:
-        why = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."
-        report.warn("The outlier_limit could not weigh the reply of {}", site, why)
-    return {site: scores.get(site, Score()) for site in replies}, usual
+    for site, reply in replies.items():
+        if site not in scores:
+            scores[site] = Score(trust=reply.entry.trust)
+            if limit and reply.is_first:
+                report.warn("The outlier_limit could not weigh the reply of {}", site, _TOO_FEW)
+    return {site: scores[site] for site in replies}, usual

@@ -17,20 +17,24 @@ from ..._core.storage import digest
 from ..reported.report import Report
 from ..silence import last_round_to_wait
 from ..state import State
-from ..stored.ledger import Entry, Ledger
+from ..stored.ledger import Entry, Ledger, Sizes
 from ..stored.spill import SpillFile
+from . import outliers
 from .cached_buffers import CachedBuffers
 from .checks import check_reply, check_shapes, weight_of
 from .common import CohortSize, Round
 from .link import Answers, Failure, Instructions, Link, in_order
-from .outliers import fewest_replies, judge
 from .own_state import check_own_state
 from .quorum import Quorum
 from .requests import Broadcast, TrainRequest, busy_sites
 from .update import Update
-from .weigh import Score, balance
+from .weigh import NO_SIZES, Candidate, Score, balance
 
 _NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
+_NEW_NODE = (
+    "It cannot show that it held the site's control, so it is not sent that, and trains once "
+    "without correction. A site with a state_dir can show it."
+)
 
 
 class PlainRound(Round[Ledger]):
@@ -134,14 +138,18 @@ class PlainRound(Round[Ledger]):
         state, ledger = self._state, self._state.controls
         if state.settings.outlier_limit:  # all sizes must be known before the first fold
             held = {update.reply.site: update for update in map(self.spill, updates)}
-            entries = {site: self._entry(update, update.drift()) for site, update in held.items()}
-            for site, score in self._judge(entries).items():
+            candidates = {
+                site: self._candidate(update, update.drift(), update.changed_arrays())
+                for site, update in held.items()
+            }
+            for site, score in self._score(candidates).items():
                 self._fold(held[site], score)
-        else:
+        else:  # the scores are only for the log
+            candidates = {}
             for update in updates:
-                self._fold(update, Score())
+                candidates[update.reply.site] = self._fold(update, Score())
                 del update  # or it would stay in memory while the next one arrives
-            self._judge({site: ledger.entries[site] for site in self.accepted})
+            self._score(candidates)
         self._balance()
         self._busy = busy_sites(self.link.pending())
         requests, self._requests = self._requests.values(), _pending_training(self.link)
@@ -151,16 +159,14 @@ class PlainRound(Round[Ledger]):
                 self._give_up(request)
         ledger.resum_if_imprecise()
 
-    def _judge(self, entries: dict[str, Entry]) -> dict[str, Score]:
-        requests = self._requests.values()
-        when_asked = {request.site: request.broadcast.usual for request in requests}
-        scores, usual = judge(entries, self._state, self.report, when_asked)
-        for request in requests:
+    def _score(self, candidates: dict[str, Candidate]) -> dict[str, Score]:
+        scores, usual = outliers.score(candidates, self._state, self.report)
+        for request in self._requests.values():
             if request.round == self.number:
                 request.broadcast.usual = usual
         return scores
 
-    def _fold(self, update: Update, score: Score) -> None:
+    def _fold(self, update: Update, score: Score) -> Candidate:
         """Take in a reply that has passed its checks. Nothing here can refuse it."""
         reply, state, ledger = update.reply, self._state, self._state.controls
         ledger.put(reply.version, control := update.read("control"))  # it is written meanwhile
@@ -171,7 +177,8 @@ class PlainRound(Round[Ledger]):
         drift = self._add_move(update, weight, score.scale) if weight else update.drift()
         # c += w_i·Δc_i / Σ w_i, where the sum is over all N sites. Even with no trust the control
         # is stored, so that a site which has been mended is corrected, and earns its way back.
-        ledger.enter(reply.site, replace(self._entry(update, drift), trust=score.trust), control)
+        candidate = self._candidate(update, drift)
+        ledger.enter(reply.site, replace(candidate.entry, trust=score.trust), control)
         ledger.last_trained |= dict.fromkeys(update.read("delta"), self.number)
         state.layout.learn(update.moves().keys())
         if self._quorum:
@@ -184,6 +191,7 @@ class PlainRound(Round[Ledger]):
         # A site that was out of step is sent its control until it shows that it can keep one.
         in_step = reply.stored and not reply.repaired and connection.node == update.request.node
         state.members.heard(reply.site, self.number, in_step=in_step)
+        return candidate
 
     def _add_move(self, update: Update, weight: float, scale: float) -> float:
         """y − x joins the mean over the cohort, for the x that the site was sent."""
@@ -229,8 +237,8 @@ class PlainRound(Round[Ledger]):
 
     def _choose(self, idle: set[str], training: set[str], due: set[str]) -> list[str]:
         """Fill the cohort's open places with idle sites."""
-        size = max(self._size(len(due | training)), fewest_replies(self._state))
-        places = size - len(training)
+        fewest = min(outliers.fewest_replies(self._state), outliers.LARGEST_FIRST_COHORT)
+        places = max(self._size(len(due | training)), fewest) - len(training)
         cohort = self._sample(sorted(idle), places) if places > 0 else []
         self._chance = len(cohort) / len(idle) if idle else 1.0
         return cohort
@@ -252,7 +260,7 @@ class PlainRound(Round[Ledger]):
         digest_of = cache(lambda is_whole: digest(whole if is_whole else part))
         for request in requests:
             connection = self._state.members.connections[request.site]
-            version = ledger.version_of(request.site)
+            version = self._version_for(request)
             own = {
                 "request_id": request.id,
                 "version": version,
@@ -262,6 +270,20 @@ class PlainRound(Round[Ledger]):
                 "control": ledger.read(version) if version and not connection.in_step else {},
             }
             yield request, self.instruction.model_copy(update=own)
+
+    def _version_for(self, request: TrainRequest) -> str:
+        """The version of the site's control, unless the node has no right to that control.
+
+        Any node can claim an absent site's id. It must not get the version either, which is how a
+        node shows that it held the control.
+        """
+        if not (entry := self._state.controls.entries.get(request.site)):
+            return ""
+        if entry.node == request.node or self.link.is_simulation:
+            return entry.version
+        if self._state.settings.controls:
+            self.report.warn("A new node speaks for {}", request.site, _NEW_NODE)
+        return ""
 
     def _checked(self, answers: Answers[TrainReply]) -> Iterator[Update]:
         for node, reply in answers:
@@ -281,21 +303,28 @@ class PlainRound(Round[Ledger]):
             raise RejectedError("Its node must enrol again.")
         return request
 
-    def _entry(self, update: Update, drift: float) -> Entry:
-        """The site's new line in the ledger."""
-        reply, ledger = update.reply, self._state.controls
-        rests = update.read("control").keys() - update.read("delta").keys()
-        others = ledger.trained_since(self._state.members.sites[reply.site].last_heard)
-        return Entry(
-            weight=weight_of(reply, self._state.settings.weighting),
+    def _candidate(self, update: Update, drift: float, changed: Sizes = NO_SIZES) -> Candidate:
+        """The site's new line in the ledger, with the trust that it had, ready to be scored."""
+        reply, state, ledger = update.reply, self._state, self._state.controls
+        untrained = update.read("control").keys() - update.read("delta").keys()
+        others = ledger.trained_since(state.members.sites[reply.site].last_heard)
+        entry = Entry(
+            weight=weight_of(reply, state.settings.weighting),
             version=reply.version,
             squared_norm=update.squared_control,
+            node=update.request.node,
             steps=reply.steps,
             examples=float(reply.num_examples),
             move=math.sqrt(drift),
             buffers=update.buffer_change(),
-            ages=aged(ledger.ages_of(reply.site), sorted(rests), others),
+            ages=aged(ledger.ages_of(reply.site), sorted(untrained), others),
         )
+        old = ledger.entries.get(reply.site, entry)
+        # After a warm start, a site's first control is older than its first update.
+        first_sizes = old.first_sizes or entry.sizes._replace(control=old.sizes.control)
+        is_first = not old.first_sizes or reply.source in ("new", "lost")
+        entry = replace(entry, trust=old.trust, first_sizes=first_sizes)
+        return Candidate(entry, is_first, update.request.broadcast.usual, changed)
 
     def _rebased(self, update: Update) -> Arrays:
         """The buffers. In a late reply, one that others train moves by y − x, like a parameter."""

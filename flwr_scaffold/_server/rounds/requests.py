@@ -8,8 +8,9 @@ from typing import Literal
 
 from ..._core.algorithm import Arrays, is_same, norm
 from ..._core.messages import EnrolInstruction, TrainInstruction
+from ..stored.ledger import Sizes
 from ..stored.spill import Spilled, SpillFile
-from .weigh import NO_SIZES, Sizes
+from .weigh import NO_SIZES
 
 Task = Literal["enrol", "train", "evaluate"]
 

@@ -13,10 +13,14 @@ from ..._core.algorithm import (
     norm,
     sgd_move,
     squared_norm,
+    widen,
 )
 from ..._core.messages import TrainReply
+from ..stored.ledger import Sizes
 from ..stored.spill import Spilled, SpillFile
 from .requests import TrainRequest
+
+_ROUNDING = 1e-7
 
 
 class Update:
@@ -65,12 +69,19 @@ class Update:
         return squared_norm(piece for pieces in self.moves().values() for piece in pieces)
 
     def buffer_change(self) -> float:
-        """The norm of the change in the buffers, but for counters and those that training sized."""
-        if not (buffers := self.read("buffers")):
-            return 0.0
+        """The norm of the change in the buffers."""
+        pairs = self._comparable_buffers()
+        return norm(np.subtract(after, before, dtype=float) for before, after in pairs)
+
+    def changed_arrays(self) -> Sizes:
+        """How large the arrays are that it has trained, and the buffers that it has changed.
+
+        Any change is large beside an array of zeros, so they count as at least rounding.
+        """
         x, _ = self.request.broadcast.arrays()
-        alike = (k for k, y in buffers.items() if y.dtype.kind == "f" and y.shape == x[k].shape)
-        return norm(np.subtract(buffers[name], x[name], dtype=float) for name in alike)
+        trained = norm(widen(x[name]) for name in self.moves())
+        buffers = norm(widen(before) for before, _ in self._comparable_buffers())
+        return Sizes(max(trained, _ROUNDING), 0.0, max(buffers, _ROUNDING))
 
     def model(self) -> Arrays:
         """y, as the site would have sent it to FedAvg."""
@@ -80,3 +91,11 @@ class Update:
             move = np.concatenate([np.zeros(0, x[name].dtype), *pieces]).reshape(x[name].shape)
             y[name] = cast_like(np.asarray(x[name] + move), x[name])
         return {name: y[self.reply.ties.get(name, name)] for name in y}
+
+    def _comparable_buffers(self) -> list[tuple[NDArray, NDArray]]:
+        """Each buffer before and after, but for counters and those that training has sized."""
+        if not (buffers := self.read("buffers")):
+            return []
+        x, _ = self.request.broadcast.arrays()
+        pairs = ((x[name], y) for name, y in buffers.items() if y.dtype.kind == "f")
+        return [(before, after) for before, after in pairs if before.shape == after.shape]

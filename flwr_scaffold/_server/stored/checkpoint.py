@@ -118,10 +118,19 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         members=Members(metadata.members, metadata.retired, metadata.lapsed),
         controls=Totals(total=total, **metadata.controls)
         if settings.secure_aggregation
-        else Ledger(folder / CONTROLS, total, LedgerMetadata(**metadata.controls)),
+        else Ledger(folder / CONTROLS, total, _ledger_metadata(metadata)),
         train_config=metadata.train_config,
     )
     return state, metadata.sampling
+
+
+def _ledger_metadata(metadata: _Metadata) -> LedgerMetadata:
+    """Before format 5, an entry named no node, and the largest sizes stood for the first ones."""
+    for site, entry in metadata.controls["entries"].items():
+        entry.setdefault("node", metadata.members[site].node)
+        if entry.get("steps"):
+            entry.setdefault("first_sizes", metadata.controls.get("largest"))
+    return LedgerMetadata(**metadata.controls)
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

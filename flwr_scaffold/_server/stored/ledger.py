@@ -2,10 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -19,23 +18,37 @@ _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below thi
 _STALE_SCALE = 1e4  # how far `scale` may exceed every present term
 
 
+class Sizes(NamedTuple):
+    """The three norms by which a reply is compared with others."""
+
+    move: float  # ‖y − x‖
+    control: float  # ‖c_i‖
+    buffers: float  # of the change in the buffers
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Entry:
     """A site's line in the ledger: its weight, and which control it has."""
 
     weight: float
-    version: str  # digest of the control, and its name on disk
+    version: str  # the control's digest, and its name on disk
     squared_norm: float
+    node: int = 0  # that the control came from, or that has shown that it held it
     counted: bool = True  # in the total
-    trust: float = 1.0  # the factors on its weight there, which `rounds.weigh` explains
+    trust: float = 1.0  # two factors on its weight there, which `rounds.weigh` explains
     balance: float = 1.0
     # Of its last reply: K, its examples, ‖y − x‖, and the norm of the change in its buffers.
     steps: int = 0
     examples: float = 0.0
     move: float = 0.0
     buffers: float = 0.0
-    # For each array that the site has let rest: in how many of its rounds others have trained it.
+    first_sizes: Sizes | None = None  # of its first reply
+    # For each array that the site has left untrained: in how many of its rounds others trained it.
     ages: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.move, math.sqrt(self.squared_norm), self.buffers)
 
     @property
     def share(self) -> float:
@@ -54,7 +67,6 @@ class LedgerMetadata(BaseModel):
     entries: dict[str, Entry] = {}
     scale: float = 0.0  # the largest term whose rounding is in the total
     last_trained: dict[str, int] = {}  # for each array, the last round in which a site trained it
-    largest: Sequence[float] = [0.0] * 3
 
 
 class Ledger:
@@ -63,7 +75,6 @@ class Ledger:
     def __init__(self, folder: Path | None, total: Arrays, metadata: LedgerMetadata) -> None:
         self.total, self.entries = total, metadata.entries
         self.last_trained, self._scale = metadata.last_trained, metadata.scale
-        self.largest = metadata.largest
         self._folder = folder
         self._disk = ControlFolder(folder) if folder else SpilledControls()
         self._users = Counter(entry.version for entry in self.entries.values())
@@ -81,14 +92,10 @@ class Ledger:
             entries=self.entries,
             scale=self._scale,
             last_trained=self.last_trained,
-            largest=self.largest,
         ).model_dump()
 
     def counted(self) -> dict[str, Entry]:
         return {site: entry for site, entry in self.entries.items() if entry.counted}
-
-    def version_of(self, site: str) -> str:
-        return self.entries[site].version if site in self.entries else ""
 
     def ages_of(self, site: str) -> dict[str, int]:
         return self.entries[site].ages if site in self.entries else {}
@@ -134,11 +141,17 @@ class Ledger:
         if old:
             self._release(old.version)
 
-    def enter_first(self, site: str, weight: float, version: str) -> None:
+    def enter_first(self, site: str, node: int, weight: float, version: str) -> None:
         """Add a new site's entry, for a control that is on disk."""
         control = self.read(version)
         size = squared_norm(array for _, array in sorted(control.items()))
-        self.enter(site, Entry(weight=weight, version=version, squared_norm=size), control)
+        self.enter(
+            site, Entry(weight=weight, version=version, squared_norm=size, node=node), control
+        )
+
+    def hand_over(self, site: str, node: int) -> None:
+        """Let another node be sent a site's control."""
+        self.entries[site] = replace(self.entries[site], node=node)
 
     def reweigh(self, site: str, *, trust: float, balance: float) -> None:
         """Change the factors on the weight of an entry that counts."""
