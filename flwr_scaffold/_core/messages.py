@@ -99,6 +99,7 @@ class OwnStateReport(BaseModel):
     before: int = Field(ge=0)  # the state's counter when the message came
     after: int = Field(ge=0)  # and when the reply left. Every change adds one.
     round: int = Field(ge=0)  # the last round of training that the state had seen
+    has_copy: bool  # in the site's folder
     problem: str | None = None  # why the state may not last
 
 

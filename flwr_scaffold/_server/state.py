@@ -31,7 +31,7 @@ class State(Generic[C]):
     members: Members
     controls: C  # each site's control or, under secure aggregation, only their sum
     train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
-    was_cut_short: bool = False  # an earlier start ended before its first checkpoint
+    is_resumed: bool = False  # it was started before, even if that left no checkpoint
 
     def shares(self) -> dict[str, float]:
         """w_i / Σ w for each member that is not dormant. An unknown weight counts as average."""

@@ -90,7 +90,11 @@ class OwnState:
         self._context.state[_STAMP_KEY] = ConfigRecord(stamp.model_dump())
         problem = self._store(stamp, text, data)
         return OwnStateReport(
-            before=found.counter, after=stamp.counter, round=found.round, problem=problem
+            before=found.counter,
+            after=stamp.counter,
+            round=found.round,
+            has_copy=bool(self._path) and not problem,
+            problem=problem,
         )
 
     def _store(self, stamp: _Stamp, text: str, data: Arrays) -> str | None:

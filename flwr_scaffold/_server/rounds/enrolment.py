@@ -167,9 +167,7 @@ class Enrolment:
                 continue
             connection = Connection(node, self._enter_control(node, reply), reply.whole_model)
             members.admit(reply.site, connection, state.round + 1)
-            if state.was_cut_short and not state.round:
-                members.sites[reply.site].unanswered = 1
-            check_own_state(members, reply.site, reply.own_state, state.round + 1, report)
+            check_own_state(state, reply.site, reply.own_state, state.round + 1, report)
             admitted.append(reply.site)
         self._weigh_first_controls(report, with_control)
         if back := [site for site in admitted if site in known]:

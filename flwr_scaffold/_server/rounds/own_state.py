@@ -3,11 +3,13 @@
 That state may be a privacy accountant, so a gap in it must never pass in silence.
 """
 
-from ..._core.messages import OwnStateReport
-from ..members import Members
-from ..reported.report import Report
+from typing import Any
 
-_NO_STATE = OwnStateReport(before=0, after=0, round=0)
+from ..._core.messages import OwnStateReport
+from ..reported.report import Report
+from ..state import State
+
+_NO_STATE = OwnStateReport(before=0, after=0, round=0, has_copy=False)
 _EVENT = "The own state of {}"
 _WHAT = "what the handlers keep there, such as a privacy accountant or a personal head,"
 _EMPTIED = (
@@ -19,8 +21,9 @@ _SET_BACK = (
     "a state_dir that lasts, and a timeout that its handler keeps to."
 )
 _UNSEEN = (
-    "Context.state does not show a round for which the site was asked and gave no reply. If the "
-    f"handler ran, {_WHAT} lacks that round. In a simulation, give a timeout that it keeps to."
+    "The site may have trained in a round that its Context.state does not show. If it did, "
+    f"{_WHAT} lacks that round. Give the site a state_dir that lasts, and a timeout that its "
+    "handler keeps to."
 )
 _AHEAD = (
     "Context.state is from a later round than the server's, as after a backup was restored. So "
@@ -29,16 +32,18 @@ _AHEAD = (
 
 
 def check_own_state(
-    members: Members, site: str, own: OwnStateReport | None, asked_in: int, report: Report
+    state: State[Any], site: str, own: OwnStateReport | None, asked_in: int, report: Report
 ) -> None:
     """Compare what a reply says of the site's own state with what the server last heard."""
-    member, own = members.sites[site], own or _NO_STATE
+    member, own = state.members.sites[site], own or _NO_STATE
     has_changed = own.after > own.before
+    # The server may have forgotten the site, or been killed before it could store its counter.
+    may_have_trained = site in state.members.expired or (state.is_resumed and not own.has_copy)
     if own.before < member.own_counter:
         report.warn(_EVENT, site, _SET_BACK if own.before else _EMPTIED)
     elif own.round > asked_in:
         report.warn(_EVENT, site, _AHEAD)
-    elif has_changed and own.round < member.unanswered:
+    elif has_changed and (own.round < member.unanswered or (may_have_trained and not own.before)):
         report.warn(_EVENT, site, _UNSEEN)
     if own.problem:
         report.warn(_EVENT, site, own.problem)

@@ -103,9 +103,7 @@ class PlainRound(Round[Ledger]):
             return None
         try:
             request = self._answered_request(request, reply)
-            check_own_state(
-                state.members, request.site, reply.own_state, request.round, self.report
-            )
+            check_own_state(state, request.site, reply.own_state, request.round, self.report)
             update = check_reply(reply, request, state)
             check_shapes(reply.buffers, self._shapes)
         except RejectedError as reason:

@@ -61,8 +61,8 @@ class StateFolder:
             state.settings = settings
             state.seed = state.seed if settings.seed is None else settings.seed
         history.rewind(self.path, state.round)
+        state.is_resumed = state is not fresh or (self.path / checkpoint.RUN_ID).exists()
         if state is fresh or not state.run_id:  # before format 4, only a secure run had one
-            state.was_cut_short = (self.path / checkpoint.RUN_ID).exists()
             state.run_id = self._lasting_run_id(fresh.run_id)
         storage.sweep(self.path)
         storage.sweep(self.path / checkpoint.CONTROLS)
