@@ -1,7 +1,7 @@
-"""Exact SCAFFOLD for Flower.
+"""SCAFFOLD for Flower: federated learning that copes with sites whose data differ.
 
-This module has the names for Flower's ``Strategy`` / ``NumPyClient`` API. Those for the Message API
-are in ``flwr_scaffold.serverapp`` and ``flwr_scaffold.clientapp``.
+``Scaffold`` is the strategy and ``ScaffoldMod`` the mod for the sites. ``ScaffoldStrategy`` and
+``ScaffoldClient`` are their like for Flower's older ``Strategy`` / ``NumPyClient`` API.
 """
 
 from typing import TYPE_CHECKING
@@ -9,11 +9,21 @@ from typing import TYPE_CHECKING
 from ._core.errors import ScaffoldError
 from ._flower.server.legacy_strategy import ScaffoldStrategy
 from ._flower.site.store import read_site_state
+from .clientapp import ScaffoldMod
+from .serverapp import Scaffold
 
 if TYPE_CHECKING:
     from ._flower.site.legacy_client import ScaffoldClient
 
-__all__ = ["ScaffoldClient", "ScaffoldError", "ScaffoldStrategy", "read_site_state"]
+__version__ = "0.5.0"
+__all__ = [
+    "Scaffold",
+    "ScaffoldClient",
+    "ScaffoldError",
+    "ScaffoldMod",
+    "ScaffoldStrategy",
+    "read_site_state",
+]
 
 
 def __getattr__(name: str) -> object:

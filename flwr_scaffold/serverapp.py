@@ -33,13 +33,16 @@ class Scaffold(MessageStrategy):
 
     Parameters
     ----------
-    server_learning_rate
-        The global step: x += server_learning_rate · mean of (y − x). It is 1, or 0.01 for Adam.
-    server_momentum
-        Nesterov momentum on the mean update. "auto" uses as much as the sites' updates cancel each
-        other, and suits networks. A fixed number can make the step too long.
     server_optimizer
-        "adam" takes the global step as FedAdam does.
+        The server's step. "spectral" evens out the singular values of each layer's mean update,
+        and comes with momentum and the average. "sgd" is the paper's step, and "adam" is like
+        FedAdam's. By default a network gets "spectral", and a linear model "sgd". A run
+        with ``guard``, ``controls=False``, ``server_learning_rate`` or a fixed momentum gets "sgd".
+    server_learning_rate
+        The factor on the server's step. It is 1, or 0.01 for Adam.
+    server_momentum
+        Nesterov momentum on the mean update. "auto" chooses the amount in each round, and speeds
+        up linear models too. A fixed number can make the step too long.
     average
         Evaluate and return a running average of the global models.
     controls

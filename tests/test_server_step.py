@@ -56,7 +56,9 @@ def test_auto_momentum_is_nesterovs_where_the_sites_cancel_each_other(api):
 
 def test_auto_momentum_is_none_where_the_sites_move_alike(api):
     problem = Quadratic(curvatures=(2, 2, 2, 2), centres=(1, 1, 1, 1))
-    run = train(api, problem.in_numpy(api), problem.initial(), 3, server_momentum="auto")
+    run = train(
+        api, problem.in_numpy(api), problem.initial(), 3, controls=False, server_momentum="auto"
+    )
     assert run.final["x"] == pytest.approx(1 - 0.96**30, abs=1e-12)
 
 
@@ -72,14 +74,6 @@ def test_auto_momentum_keeps_the_optimum_and_resumes_bit_for_bit(bits, tmp_path)
     assert unbroken.final["x"] == pytest.approx(47 / 15, abs=1e-9)
     run(2, state_dir=tmp_path)
     assert run(4, state_dir=tmp_path).final["x"] == unbroken.models[4]["x"]
-
-
-@pytest.mark.parametrize(("options", "hints"), [({}, 1), ({"server_momentum": "auto"}, 0)])
-def test_a_guarded_run_without_the_recipe_hears_of_it_once(options, hints, caplog):
-    problem = Network(steps=1, sites=2)
-    with caplog.at_level(logging.INFO, "flwr.scaffold"):
-        train("message", problem.modded("message"), problem.initial(), 4, **options)
-    assert caplog.text.count('with server_momentum="auto", average=True') == hints
 
 
 @pytest.mark.parametrize(("options", "rate"), [({}, 0.01), ({"server_learning_rate": 0.1}, 0.1)])

@@ -15,12 +15,12 @@ from .._core.errors import ScaffoldError, listed, logger, printable
 from .._core.layout import Layout
 from .._core.storage import digest
 from .members import Members, sample
+from .model import Model, adopt, has_undone
 from .reported.alarm import DivergenceAlarm
 from .reported.journal import Journal
 from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
-from .rounds import optimizer
 from .rounds.common import CohortSize, Round
 from .rounds.enrolment import ATTEMPTS, Enrolment, pending_enrolments
 from .rounds.link import Instructions, Link
@@ -55,7 +55,7 @@ class Run(ABC, Generic[C]):
                 round=0,
                 layout=Layout.unknown(model),
                 fingerprints={},
-                model=optimizer.Model(model, model),
+                model=Model(model, model),
                 members=Members({}),
                 controls=self._no_controls(self._folder.path if self._folder else None),
             )
@@ -69,7 +69,7 @@ class Run(ABC, Generic[C]):
         self._last_step = 0.0  # its time or, before the first, when the nodes were there
         self._leaving: list[str] = []
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
-        self._alarm = DivergenceAlarm(self.state.settings)
+        self._alarm = DivergenceAlarm(self.state)
         self.log, self.journal = Log(), Journal(self._folder)
 
     @abstractmethod
@@ -160,11 +160,9 @@ class Run(ABC, Generic[C]):
         if report.has_newcomer and state.settings.quorum < 1:  # as if it had just joined
             self._alarm.forget()
         self._alarm.observe(round.number, found, report.overflowed)
-        is_decided = state.layout.declared or round.number > 1  # the mod's round 1 is uncorrected
         if report.accepted and state.settings.controls:
+            self.log.choices(state)
             self.log.coverage(state, report)
-            if is_decided:
-                self.log.guard(round.instruction.guard, state.settings)
         return {f"scaffold/{name}": value for name, value in found.items()}
 
     def commit(self, model: Sequence[NDArray], before: Arrays, metrics: Mapping[str, Any]) -> bool:
@@ -181,10 +179,10 @@ class Run(ABC, Generic[C]):
             )
         report = round.report
         if report.accepted:
-            ours = self.state.model
+            stepped = self.state.model
             self._adopt(model)
-            if optimizer.has_undone(ours, self.state.model, before, self.state.layout):
-                self.state.model = optimizer.Model(self.state.model.result, self.state.model.result)
+            if has_undone(stepped, self.state.model, before, self.state.layout):
+                self.state.model = Model(self.state.model.result, self.state.model.result)
                 self.log.warn_once(
                     "The subclass took back most of the server's step, so the momentum and the "
                     "average start afresh from its model. Against broken sites, use outlier_limit."
@@ -302,7 +300,7 @@ class Run(ABC, Generic[C]):
                 f"The strategy made {len(arrays)} arrays of {len(state.model.x)}. Keep the model's."
             )
         edited = dict(zip(state.model.x, arrays, strict=True))
-        state.model = optimizer.adopt(state.model, edited, state.layout)
+        state.model = adopt(state.model, edited, state.layout)
 
     def _wait_for_nodes(self, link: Link, available: int) -> None:
         members = self.state.members

@@ -23,9 +23,9 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     """The one list of our arguments, with their defaults. `Scaffold` says what each one means."""
 
     server_learning_rate: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    server_momentum: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] = 0.0
-    server_optimizer: Literal["sgd", "adam"] = "sgd"
-    average: StrictBool = False
+    server_momentum: Annotated[float, Field(ge=0, lt=1)] | Literal["auto"] | None = None
+    server_optimizer: Literal["sgd", "spectral", "adam"] | None = None
+    average: StrictBool | None = None
     controls: StrictBool = True
     weighting: Literal["examples", "uniform"] = "examples"
     init: Init = "gradient"
@@ -40,13 +40,10 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     state_dir: Path | None = None
 
     @property
-    def step_size(self) -> float:
-        """η_g. Adam moves every weight by about this much, so it cannot share SGD's default."""
-        return self.server_learning_rate or (0.01 if self.server_optimizer == "adam" else 1.0)
-
-    def in_use(self) -> dict[str, Any]:
-        """The values, with the one that a default of None stands for."""
-        return self.model_dump(mode="json") | {"server_learning_rate": self.step_size}
+    def names_a_step(self) -> bool:
+        """Whether the user has said which step the server is to take."""
+        has_fixed_momentum = self.server_momentum not in (None, "auto")
+        return bool(self.server_optimizer or self.server_learning_rate or has_fixed_momentum)
 
     @field_validator("state_dir", mode="before")
     @classmethod

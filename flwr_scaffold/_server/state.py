@@ -9,7 +9,7 @@ import numpy as np
 from .._core.algorithm import Arrays, control_dtype
 from .._core.layout import Layout
 from .members import Members
-from .rounds.optimizer import Model
+from .model import Model
 from .settings import Settings
 from .stored.ledger import Ledger
 from .stored.totals import Totals
@@ -31,6 +31,8 @@ class State(Generic[C]):
     members: Members
     controls: C  # each site's control or, under secure aggregation, only their sum
     train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
+    is_adaptive: bool = False  # a site has trained with Adam or its kin
+    has_old_step: bool = False  # it began before format 5, and keeps the "auto" rules of then
     is_resumed: bool = False  # it was started before, even if that left no checkpoint
 
     def shares(self) -> dict[str, float]:

@@ -13,6 +13,7 @@ from flwr.app import Array
 from ..._core.algorithm import Arrays, NDArray
 from ..._core.errors import ScaffoldError
 from ..._core.messages import TrainReply
+from ..._server.choices import step_rule
 from ..._server.kinds import open_run
 from ..._server.rounds.link import Answers
 from ..._server.rounds.plain import PlainRound
@@ -151,11 +152,17 @@ class StrategyBase(ABC, Generic[M]):
         return run
 
     def _describe(self) -> str:
-        """The settings in use, some of which a run takes from its checkpoint or at random."""
-        settings = self._settings.in_use()
+        """The server's step and the settings, some of which a run takes from its checkpoint."""
+        settings = self._opened.state.settings if self._opened else self._settings
+        network, linear = (step_rule(settings, on_network=is_one) for is_one in (True, False))
+        step = f"{network} for a network, and {linear} for a linear model"
+        values = settings.model_dump(mode="json")
         if self._opened:
-            settings = self._opened.state.settings.in_use() | {"seed": self._opened.state.seed}
-        return ", ".join(f"{name}={each!r}" for name, each in settings.items() if each is not None)
+            values["seed"] = self._opened.state.seed
+        given = ", ".join(
+            f"{name}={value!r}" for name, value in values.items() if value is not None
+        )
+        return f"the server's step is {linear if network == linear else step}; {given}"
 
     def _end_round(self, number: int, model: Callable[[], object]) -> None:
         """Call `on_round`, if this round was trained."""

@@ -2,9 +2,11 @@
 
 from collections import deque
 from statistics import median
+from typing import Any
 
 from ..._core.errors import logger
-from ..settings import Settings
+from .. import choices
+from ..state import State
 
 _MEMORY = 100  # rounds
 _DRIFT_GROWTH = 8.0
@@ -17,8 +19,8 @@ class DivergenceAlarm:
     Drift alone also grows with the step size and with K. Controls are gradients, and do not.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, state: State[Any]) -> None:
+        self._state = state
         self._past: deque[tuple[float, float]] = deque(maxlen=_MEMORY)
         self._rung = False
 
@@ -44,12 +46,13 @@ class DivergenceAlarm:
     def _ring(self, number: int, readings: dict[str, float], sign: str) -> None:
         if self._rung:
             return
-        settings, remedies = self._settings, ["a smaller learning rate at the sites"]
-        if settings.server_momentum not in (0, "auto"):
+        settings, rule = self._state.settings, choices.rule_of(self._state)
+        remedies = ["a smaller learning rate at the sites"]
+        if rule.momentum not in (0, "auto"):
             remedies.append('a smaller server_momentum, or "auto"')
         if settings.quorum < 1:
             remedies.append("a higher quorum")
-        if settings.server_optimizer == "adam" or settings.step_size > 1:
+        if rule.optimizer == "adam" or rule.learning_rate > 1:
             remedies.append("a smaller server_learning_rate")
         if settings.controls and settings.guard is not True and "correction-kept" not in readings:
             remedies.append("guard=True in the strategy")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._core.algorithm import Arrays
 from ..._core.errors import listed, logger, naming, printable
+from .. import choices
 from ..rounds.quorum import needed
 from ..settings import Settings
 from ..state import State
@@ -24,7 +25,6 @@ class Log:
 
     def __init__(self) -> None:
         self._said: set[int] = set()  # hashes
-        self._guarded: bool | None = None
         self._left_out: set[str] = set()
         self._lost: defaultdict[str, float] = defaultdict(float)  # trust, in all its replies
 
@@ -102,26 +102,21 @@ class Log:
                 settings.quorum,
                 cohort,
             )
-        if settings.quorum < 1 and settings.server_momentum not in (0, "auto"):
+        if settings.quorum < 1 and settings.server_momentum not in (None, 0, "auto"):
             logger.warning(
                 "A fixed server_momentum can diverge under a quorum, since late replies act as "
                 'momentum too. Use server_momentum="auto".'
             )
 
-    def guard(self, guarded: bool, settings: Settings) -> None:
-        """Say whether the guard is on and why, when that is news."""
-        if guarded == self._guarded:
-            return
-        self._guarded = guarded
-        if settings.guard != "auto":
-            reason = f"the run has guard={settings.guard}"
-        elif guarded:
-            reason = "the model trains more than one matrix"
-        else:
-            reason = "the model trains one matrix at most"
-        logger.info("The guard is %s: %s.", "on" if guarded else "off", reason)
-        if guarded and not settings.server_momentum and settings.server_optimizer == "sgd":
-            logger.info('A network learns faster with server_momentum="auto", average=True.')
+    def choices(self, state: State[Any]) -> None:
+        """Say which step the server takes and whether the guard is on, when that is news."""
+        reason = choices.why_network(state) or "the model trains one matrix at most"
+        if state.settings.guard != "auto":
+            reason = f"the run has guard={state.settings.guard}"
+        guard = "on" if choices.is_guarded(state) else "off"
+        text = f"The server's step is {choices.rule_of(state)}. The guard is {guard}: {reason}."
+        if self._is_new(text):
+            logger.info("%s", text)
 
     def _is_new(self, thing: str | tuple[Fault, object]) -> bool:
         is_new = hash(thing) not in self._said

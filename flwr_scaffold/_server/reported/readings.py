@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..._core.algorithm import squared_norm
+from .. import choices
 from ..rounds.link import Traffic
 from ..state import State
 from .report import Report
@@ -20,7 +21,7 @@ def readings(
         of_mean = squared_norm(controls.total.values()) / weight**2
         found["control-norm"] = math.sqrt(of_mean)
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
-    if state.settings.server_momentum and report.accepted:
+    if choices.rule_of(state).momentum and report.accepted:
         found["momentum"] = state.model.momentum
     heard = [each.last_heard for site, each in members.sites.items() if site not in report.busy]
     return found | {

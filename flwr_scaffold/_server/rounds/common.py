@@ -9,7 +9,7 @@ import xxhash
 from ..._core import codec
 from ..._core.algorithm import CohortMean, weighted_mean
 from ..._core.messages import TrainInstruction, TrainReply
-from .. import silence
+from .. import choices, silence
 from ..members import sample
 from ..reported.report import Report
 from ..state import C, State
@@ -53,9 +53,7 @@ class Round(ABC, Generic[C]):
             drift = weighted_mean(self._drifts)
             counted = state.controls.counted() if state.settings.controls else {}
             brake = silence.brake(state.members, counted)
-            state.model = optimizer.step(
-                state.model, self._cohort_mean, drift, brake, state.layout, state.settings
-            )
+            state.model = optimizer.take_step(state, self._cohort_mean, drift, brake)
             report.measure("client-drift", 1.0, drift)
         for site in dormant:
             state.controls.suspend(site)
@@ -88,17 +86,8 @@ def _shared_instruction(state: State[Any]) -> TrainInstruction:
         global_control=packed,
         decays=decays,
         controls=settings.controls,
-        guard=_is_guarded(state),
+        guard=choices.is_guarded(state),
         bits=settings.bits,
         seed=seed,
         fingerprints=state.fingerprints,
     )
-
-
-def _is_guarded(state: State[Any]) -> bool:
-    """Whether the sites use the guard. Without it a network may collapse."""
-    settings = state.settings
-    if settings.guard != "auto":
-        return settings.guard and settings.controls
-    trained = state.layout.select(state.model.x, "trained")
-    return settings.controls and sum(array.ndim > 1 for array in trained.values()) > 1

@@ -9,6 +9,7 @@ from ..._core.layout import Layout
 from ..._core.messages import EnrolInstruction, EnrolReply, Init
 from ..._core.storage import fingerprint
 from ..members import Connection
+from ..model import Model
 from ..reported.report import Report, explain
 from ..state import State
 from ..stored.ledger import Ledger
@@ -16,7 +17,6 @@ from . import outliers
 from .checks import check_enrolment, weight_of
 from .common import rounding_seed
 from .link import Failure, Link
-from .optimizer import Model
 from .own_state import check_own_state
 from .quorum import EnrolmentQuorum
 from .requests import EnrolRequest
@@ -168,6 +168,7 @@ class Enrolment:
             connection = Connection(node, self._enter_control(node, reply), reply.whole_model)
             members.admit(reply.site, connection, state.round + 1)
             check_own_state(state, reply.site, reply.own_state, state.round + 1, report)
+            state.is_adaptive |= reply.adaptive
             admitted.append(reply.site)
         self._weigh_first_controls(report, with_control)
         if back := [site for site in admitted if site in known]:

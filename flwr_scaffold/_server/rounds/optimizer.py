@@ -1,145 +1,178 @@
-"""The server's step, from the cohort's mean update Δ. It never touches the controls.
+"""The server's step: a chain of small transformations of the cohort's mean update Δ.
 
-`docs/algorithm.md` has its equations, in the letters that are used here.
+After the chain, users get x + η_g·Δ, and the sites get that plus η_g·β·v, where v is the
+momentum's velocity. Nothing here touches the controls.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ..._core.algorithm import Arrays, CohortMean, NDArray, cast_like, is_same, norm, widen
-from ..._core.errors import ScaffoldError
-from ..._core.layout import Layout
-from ..settings import Settings
+from ..._core.algorithm import Arrays, CohortMean, NDArray, is_same, norm, widen
+from .. import choices
+from ..model import Model, with_changes
+from ..state import State
+from . import spectral
 
-Moments = dict[str, Arrays]
-
-_MOST_MOMENTUM = 0.9  # under "auto"
-
-
-@dataclass(frozen=True)
-class Model:
-    """The global model, with what the server's optimiser remembers of its steps."""
-
-    x: Arrays  # what the sites train from
-    result: Arrays  # what users evaluate and get back; under the plain step, the same arrays
-    moments: Moments = field(default_factory=dict)
-    averaged: int = 0  # how many models `result` is the average of
-    momentum: float = 0.0  # the β that the last step used, for the metrics
-
-    def stored_in(self, copies: Arrays) -> "Model":
-        """The same model, with the arrays of its result replaced by equal ones."""
-        shared = {name: each for name, each in copies.items() if self.x[name] is self.result[name]}
-        return replace(self, x=self.x | shared, result=copies)
+_PRUNED = 1e-4  # of a weight: what rounding may leave of it in the mean of the sites' zeros
 
 
-def step(
-    model: Model, mean: CohortMean, drift: float, brake: float, layout: Layout, settings: Settings
-) -> Model:
-    """The model after one round, in which the sites' mean ‖y − x‖² was `drift`.
+@dataclass
+class _Step:
+    """One round's step on its way along the chain."""
 
-    Buffers are only averaged: a long step could spoil a variance.
+    model: Model  # before the step
+    update: Arrays  # Δ, for the trained arrays
+    drift: float  # the mean of the sites' ‖y − x‖²
+    length: float  # ‖Δ‖ before the chain
+    brake: float  # below 1 while a large site is silent
+    moments: dict[str, Arrays] = field(default_factory=dict)  # to remember for the next step
+    beta: float = 0.0
+    shortened: float = 1.0  # the factor by which a limit has scaled v down
+    since_restart: int = 0
+
+    @property
+    def old_velocity(self) -> Arrays:
+        return self.model.moments.get("velocity", {})
+
+
+def take_step(state: State[Any], mean: CohortMean, drift: float, brake: float) -> Model:
+    """The model after a round. Buffers are only averaged, as a long step could spoil a variance."""
+    rule, layout = choices.rule_of(state), state.layout
+    update = mean.take_update(layout.select(state.model.x, "trained"), 1.0)
+    length = norm(update.values()) if rule.momentum or rule.optimizer == "spectral" else math.nan
+    step = _Step(state.model, update, drift, length, brake)
+    for transform in _chain(rule, state):
+        transform(step)
+
+    old = step.model
+    _scale(step.update, rule.learning_rate)
+    moved = {name: np.add(move, old.x[name], out=move) for name, move in step.update.items()}
+    x = result = with_changes(old.x, moved | mean.buffers(), layout)
+    if step.beta:
+        factor, velocity = rule.learning_rate * step.beta, step.moments["velocity"]
+        x = with_changes(x, {name: moved[name] + factor * velocity[name] for name in moved}, layout)
+    if rule.average:
+        result = with_changes(result, _averages(old, result), layout)
+    averaged = old.averaged + 1 if rule.average else 0
+    return Model(x, result, step.moments, averaged, step.since_restart, step.beta * step.shortened)
+
+
+def _chain(rule: choices.StepRule, state: State[Any]) -> list[Callable[[_Step], None]]:
+    chain: list[Callable[[_Step], None]] = []
+    if rule.optimizer == "spectral":
+        chain += [_prune, _even_out]
+    elif rule.optimizer == "adam":
+        chain += [_adam]
+    chain += [_brake]
+    if rule.momentum == "auto" and choices.restarts_momentum(state):
+        chain += [_restarted_momentum]
+    elif rule.momentum == "auto":
+        chain += [partial(_momentum, beta=0.9), _limit_to_what_cancels]
+        if rule.optimizer == "spectral" and choices.why_network(state):
+            chain += [_limit_to_model]
+    elif rule.momentum:
+        chain += [partial(_momentum, beta=rule.momentum)]
+    return chain
+
+
+def _prune(step: _Step) -> None:
+    """x = v = Δ = 0 wherever x + Δ = 0, so that a weight which all sites return as 0 stays 0."""
+    model = step.model
+    x, result, velocity = dict(model.x), dict(model.result), dict(step.old_velocity)
+    for name, update in step.update.items():
+        is_pruned = np.abs(x[name] + update) <= _PRUNED * np.abs(widen(x[name]))
+        if is_pruned.any():
+            np.copyto(update, 0, where=is_pruned)
+            for arrays in x, result, velocity:
+                if name in arrays:
+                    arrays[name] = np.where(is_pruned, 0, arrays[name]).astype(arrays[name].dtype)
+    step.model = replace(model, x=x, result=result, moments={"velocity": velocity})
+
+
+def _even_out(step: _Step) -> None:
+    """Δ += share · (F − Δ) for each matrix, with share = min(1, 2·(1 − ‖Δ‖² / mean ‖y − x‖²)).
+
+    The share is 0 when all sites agree, whose update is best left as it is.
     """
-    trained, rate = layout.select(model.x, "trained"), settings.step_size
-    ahead: Arrays = {}
-    moments: Moments = {}
-    beta = 0.0
-    if settings.server_optimizer == "sgd" and not settings.server_momentum:
-        moves = mean.take_update(trained, rate * brake)
-    elif settings.server_optimizer == "adam":
-        moves, moments = _adam(mean.take_update(trained, 1.0), model.moments, rate * brake)
-    else:
-        update = mean.take_update(trained, 1.0)
-        if settings.server_momentum == "auto":
-            # Momentum is needed only as far as the sites' updates cancel each other.
-            beta, limit = _MOST_MOMENTUM, max(math.sqrt(drift) - norm(update.values()), 0.0) / 2
-        else:
-            beta, limit = settings.server_momentum, math.inf
-        for each in update.values():
-            each *= brake
-        beta *= brake
-        velocity, kept = _velocity(update, model.moments.get("velocity", {}), beta, limit)
-        ahead = {name: rate * beta * each for name, each in velocity.items()}
-        moves = {name: np.asarray(rate * each + ahead[name]) for name, each in update.items()}
-        moments, beta = {"velocity": velocity}, kept * beta
+    if step.length**2 < step.drift:
+        share = min(1.0, 2 * (1 - step.length**2 / step.drift))
+        for update in step.update.values():
+            spectral.even_out(update, share)
 
-    moved = {name: np.add(move, trained[name], out=move) for name, move in moves.items()}
-    x = _with(model.x, moved | mean.buffers(), layout)
-    result = _with(x, {name: moved[name] - each for name, each in ahead.items()}, layout)
-    if not settings.average:
-        return Model(x, result, moments, momentum=beta)
-    share = 9 / (model.averaged + 9)
-    averages = {
-        name: widen(old) + share * (widen(result[name]) - old)
-        for name, old in model.result.items()
-        if model.averaged and _can_be_averaged(old, result[name])
+
+def _adam(step: _Step) -> None:
+    """m = 0.9·m + 0.1·Δ;  s = 0.99·s + 0.01·Δ²;  Δ = m / (√s + 0.001)."""
+    old_means, old_squares = (step.model.moments.get(name, {}) for name in ("mean", "square"))
+    means, squares = {}, {}
+    for name, update in step.update.items():
+        means[name] = np.asarray(0.9 * old_means.get(name, 0.0) + 0.1 * update)
+        squares[name] = np.asarray(0.99 * old_squares.get(name, 0.0) + 0.01 * update**2)
+        np.divide(means[name], np.sqrt(squares[name]) + 1e-3, out=update)
+    step.moments = {"mean": means, "square": squares}
+
+
+def _brake(step: _Step) -> None:
+    """Δ *= brake."""
+    _scale(step.update, step.brake)
+
+
+def _momentum(step: _Step, beta: float) -> None:
+    """v = β·v + Δ, where the brake shortens β too."""
+    step.beta, old = beta * step.brake, step.old_velocity
+    step.moments["velocity"] = {
+        name: np.asarray(step.beta * old.get(name, 0.0) + update)
+        for name, update in step.update.items()
     }
-    return Model(x, _with(result, averages, layout), moments, model.averaged + 1, beta)
 
 
-def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
-    """Take over what a subclass has done to the result. x moves by as much as the result did."""
-    new_x, new_result = {}, {}
-    for name, old in model.result.items():
-        if edited[name].shape != old.shape:
-            raise ScaffoldError(f"The strategy changed the shape of {name!r}. Keep the model's.")
-        if is_same(new := cast_like(edited[name], old), old):
-            continue
-        if layout.roles[name] == "frozen":
-            raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
-        new_x[name] = new if is_same(model.x[name], old) else widen(model.x[name]) - old + new
-        new_result[name] = new
-    x, result = _with(model.x, new_x, layout), _with(model.result, new_result, layout)
-    return replace(model, x=x, result=result)
+def _restarted_momentum(step: _Step) -> None:
+    """Momentum with β = min(0.95, (k − 1) / (k + 2)), in the k-th round since ⟨Δ, v⟩ < 0."""
+    old = step.old_velocity
+    agreement = sum(
+        np.vdot(update, old[name]) for name, update in step.update.items() if name in old
+    )
+    k = step.since_restart = 1 if agreement < 0 else step.model.since_restart + 1
+    _momentum(step, min(0.95, (k - 1) / (k + 2)))
 
 
-def has_undone(ours: Model, theirs: Model, before: Arrays, layout: Layout) -> bool:
-    """Whether a subclass has kept under half of a step that the optimiser still remembers."""
-
-    def length(model: Model) -> float:
-        trained = layout.select(model.result, "trained")
-        return norm(widen(array) - old for array, old in zip(trained.values(), start, strict=True))
-
-    start = layout.select(before, "trained").values()
-    is_edited = any(theirs.result[name] is not array for name, array in ours.result.items())
-    return is_edited and bool(ours.moments or ours.averaged) and length(theirs) < length(ours) / 2
+def _limit_to_what_cancels(step: _Step) -> None:
+    """‖β·v‖ ≤ (√(mean ‖y − x‖²) − ‖Δ‖) / 2. Sites that move alike need no momentum."""
+    _limit(step, max(math.sqrt(step.drift) - step.length, 0.0) / 2)
 
 
-def _velocity(update: Arrays, before: Arrays, beta: float, limit: float) -> tuple[Arrays, float]:
-    """v = βv + Δ, scaled down until ‖βv‖ is within the limit, and the factor that this took."""
-    velocity = {
-        name: np.asarray(beta * before.get(name, 0.0) + each) for name, each in update.items()
+def _limit_to_model(step: _Step) -> None:
+    """‖β·v‖ ≤ 0.04·‖x‖, which saves a network whose sites' learning rate is high."""
+    _limit(step, 0.04 * norm(widen(step.model.x[name]) for name in step.update))
+
+
+def _limit(step: _Step, limit: float) -> None:
+    velocity = step.moments["velocity"]
+    if (size := step.beta * norm(velocity.values())) > limit:
+        _scale(velocity, limit / size)
+        step.shortened *= limit / size
+
+
+def _averages(old: Model, result: Arrays) -> Arrays:
+    """x̄ += 9 / (r + 8) · (result − x̄) in the r-th round, for each array that it changes."""
+    share = 9 / (old.averaged + 9)
+    return {
+        name: widen(average) + share * (widen(result[name]) - average)
+        for name, average in old.result.items()
+        if old.averaged and _can_be_averaged(average, result[name])
     }
-    if limit == math.inf or (size := beta * norm(velocity.values())) <= limit:
-        return velocity, 1.0
-    for each in velocity.values():
-        each *= limit / size
-    return velocity, limit / size
-
-
-def _adam(update: Arrays, moments: Moments, rate: float) -> tuple[Arrays, Moments]:
-    means, squares, moves = {}, {}, {}
-    for name, each in update.items():
-        means[name] = np.asarray(0.9 * moments.get("mean", {}).get(name, 0.0) + 0.1 * each)
-        squares[name] = np.asarray(0.99 * moments.get("square", {}).get(name, 0.0) + 0.01 * each**2)
-        moves[name] = np.asarray(rate * means[name] / (np.sqrt(squares[name]) + 1e-3))
-    return moves, {"mean": means, "square": squares}
-
-
-def _with(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
-    """The model with some arrays replaced. Every change passes here, so none can hold NaN."""
-    with np.errstate(over="ignore"):
-        changes = {name: cast_like(np.asarray(each), model[name]) for name, each in changes.items()}
-    for name, array in changes.items():
-        if not np.isfinite(array).all():
-            raise ScaffoldError(
-                f"This round would leave {name!r} not finite, so it was not committed. Lower the "
-                "learning rates, and check what a subclass does to the arrays."
-            )
-    return layout.tie(model | changes)
 
 
 def _can_be_averaged(old: NDArray, new: NDArray) -> bool:
-    """Counters and flags take their latest values: a small share of a change rounds to none."""
+    """Counters and flags take their latest values, as a small share of a change rounds to none."""
     return new.dtype.kind == "f" and old.shape == new.shape and not is_same(old, new)
+
+
+def _scale(arrays: Arrays, factor: float) -> None:
+    if factor != 1:
+        for array in arrays.values():
+            array *= factor

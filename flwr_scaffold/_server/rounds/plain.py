@@ -196,6 +196,7 @@ class PlainRound(Round[Ledger]):
         reply, moves, buffers = update.reply, update.moves(), self._rebased(update)
         drift = self._cohort_mean.add(weight, moves, buffers, reply.ties, scale)
         self._drifts.append((weight, scale**2 * drift))
+        self._state.is_adaptive |= reply.adaptive
         self._tie_votes.add([*moves, *buffers], reply.ties)
         if reply.guard_factor is not None:
             self._guard_factors.append((weight, reply.guard_factor))

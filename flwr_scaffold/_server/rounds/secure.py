@@ -223,6 +223,7 @@ class SecureRound(Round[Totals]):
             if total.peaks[f"move/{name}"]
         }
         state.layout.learn(trained)
+        state.is_adaptive |= figures["adaptive"] > 0
         buffers = {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained}
         pieces = {name: blocks(move) for name, move in moves.items() if name in trained}
         self._cohort_mean.add(weight, pieces, buffers, {})

@@ -10,8 +10,8 @@ from ..._core import storage
 from ..._core.errors import ScaffoldError
 from ..._core.layout import Layout
 from ..members import Member, Members
+from ..model import Model
 from ..reported.history import HISTORY
-from ..rounds.optimizer import Model
 from ..settings import Settings
 from ..state import State
 from .ledger import Ledger, LedgerMetadata
@@ -35,6 +35,9 @@ class _Metadata(BaseModel):
     sampling: dict[str, Any]
     layout: Layout
     averaged: int = 0
+    since_restart: int = 0
+    is_adaptive: bool = False
+    has_old_step: bool = True
     members: dict[str, Member]
     retired: list[str]
     lapsed: list[str] = []  # the sites that have expired
@@ -71,6 +74,9 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
         sampling=sampling,
         layout=layout,
         averaged=model.averaged,
+        since_restart=model.since_restart,
+        is_adaptive=state.is_adaptive,
+        has_old_step=state.has_old_step,
         members=members.sites,
         retired=sorted(members.retired),
         lapsed=sorted(members.expired),
@@ -97,7 +103,9 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
     groups, text = storage.read(folder / CHECKPOINT)
     stored = json.loads(text)
     metadata = _Metadata.model_validate(_from_format_1(stored) if "progress" in stored else stored)
-    settings = Settings.model_validate(metadata.settings | {"state_dir": folder})
+    # Format 1 had no choice of step.
+    plain_step = {"server_optimizer": "sgd"}
+    settings = Settings.model_validate(plain_step | metadata.settings | {"state_dir": folder})
     layout = metadata.layout
     frozen = storage.read(folder / _FROZEN)[0]["model"] if "frozen" in layout.roles.values() else {}
     x = layout.tie(groups["model"] | frozen)
@@ -106,7 +114,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         for group, arrays in groups.items()
         if group.startswith(_MOMENT)
     }
-    total = groups.get("total", {})
+    total, result = groups.get("total", {}), layout.tie(x | groups.get("result", {}))
     state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
@@ -114,12 +122,14 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         round=metadata.round,
         layout=layout,
         fingerprints={name: storage.fingerprint(array) for name, array in frozen.items()},
-        model=Model(x, layout.tie(x | groups.get("result", {})), moments, metadata.averaged),
+        model=Model(x, result, moments, metadata.averaged, metadata.since_restart),
         members=Members(metadata.members, metadata.retired, metadata.lapsed),
         controls=Totals(total=total, **metadata.controls)
         if settings.secure_aggregation
         else Ledger(folder / CONTROLS, total, _ledger_metadata(metadata)),
         train_config=metadata.train_config,
+        is_adaptive=metadata.is_adaptive,
+        has_old_step=metadata.has_old_step,
     )
     return state, metadata.sampling
 

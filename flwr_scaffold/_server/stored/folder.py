@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from ..._core import storage
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError, logger
 from ..._core.layout import is_positional, may_become
+from .. import choices
 from ..reported import history
 from ..settings import Settings
 from ..state import C, State
 from . import checkpoint
 
 _FIXED = "weighting", "controls", "secure_aggregation"  # they give the stored state its meaning
+_STEP = "server_optimizer", "server_learning_rate", "server_momentum", "average"
 
 
 class StateFolder:
@@ -57,8 +60,10 @@ class StateFolder:
                 raise self._refusal(f"is from another model: {difference}", "Use that model")
             settings = self._reconcile(state.settings, fresh.settings)
             logger.info("Resuming after round %d from %s", state.round, self.path)
-            _log_changes(state.settings.in_use() | old_sampling, settings.in_use() | sampling)
+            old = _in_use(state) | old_sampling
             state.settings = settings
+            state.has_old_step &= settings.server_optimizer != "spectral"
+            _log_changes(old, _in_use(state) | sampling)
             state.seed = state.seed if settings.seed is None else settings.seed
         history.rewind(self.path, state.round)
         state.is_resumed = state is not fresh or (self.path / checkpoint.RUN_ID).exists()
@@ -79,7 +84,11 @@ class StateFolder:
             if (was := getattr(old, name)) != (now := getattr(new, name)):
                 cause = f"is from a run with {name}={was!r}, not {now!r}"
                 raise self._refusal(cause, "Use that setting")
-        return new.model_copy(update={"guard": old.guard}) if new.guard == "auto" else new
+        kept: dict[str, Any] = {"guard": old.guard} if new.guard == "auto" else {}
+        leaves_adam = old.server_optimizer == "adam" and new.server_momentum
+        if not (new.names_a_step or leaves_adam):
+            kept |= {name: getattr(old, name) for name in _STEP if getattr(new, name) is None}
+        return new.model_copy(update=kept)
 
     def _stamp(self) -> tuple[int, ...]:
         path = self.path / checkpoint.CHECKPOINT
@@ -89,9 +98,15 @@ class StateFolder:
         return ScaffoldError(f"state_dir {self.path} {cause}. {remedy}, or name another folder.")
 
 
+def _in_use(state: State[Any]) -> dict[str, Any]:
+    """The settings, with the server's choices in the place of None."""
+    step = zip(_STEP, astuple(choices.rule_of(state)), strict=True)
+    return state.settings.model_dump(exclude={"state_dir"}) | dict(step)
+
+
 def _log_changes(old: dict[str, Any], new: dict[str, Any]) -> None:
     for name, value in new.items():
-        if old[name] != value and name != "state_dir":
+        if old[name] != value:
             logger.info("The run goes on with %s=%r. It had %r.", name, value, old[name])
 
 
