@@ -188,9 +188,7 @@ class Run(ABC, Generic[C]):
                     "average start afresh from its model. Against broken sites, use outlier_limit."
                 )
         self.round = None
-        self.journal.record(
-            round.number, "train", metrics, sites=report.of_sites(), **report.outcomes()
-        )
+        self.journal.record_training(round.number, metrics, report, self.state.members)
         self.log.round(round.number, self.last, report, metrics)
         if report.accepted:
             self._last_reply, self._causes = round.number, Counter()

@@ -30,6 +30,8 @@ class Line(BaseModel):
     late: list[str] = []
     repaired: list[str] = []
     missed: list[str] = []
+    left_out: list[str] = []  # accepted, but given no weight by `outlier_limit`
+    dormant: list[str] = []
 
 
 def numbers(metrics: Metrics) -> dict[str, float]:

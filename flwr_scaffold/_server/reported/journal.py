@@ -7,6 +7,7 @@ from ..members import Members
 from ..stored.folder import StateFolder
 from . import history
 from .history import Kind, Metrics
+from .report import Report
 
 
 class Journal:
@@ -21,6 +22,14 @@ class Journal:
         if self._folder and (metrics or extra.get("sites")):
             with self._folder.locked():
                 history.append(self._folder.path, number, kind, metrics, **extra)
+
+    def record_training(
+        self, number: int, metrics: Metrics, report: Report, members: Members
+    ) -> None:
+        """Record a round's training, with each site's own metrics and what became of its reply."""
+        left_out = [site for site, score in report.scores.items() if not score.trust]
+        outcomes = report.outcomes() | {"left_out": left_out, "dormant": sorted(members.dormant())}
+        self.record(number, "train", metrics, sites=report.of_sites(), **outcomes)
 
     def record_evaluation(
         self, number: int, metrics: Metrics, by_node: Mapping[int, Metrics], members: Members
