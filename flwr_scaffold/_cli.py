@@ -11,6 +11,7 @@ from ._core.layout import is_positional
 from ._report import export, table
 from ._report.metric import Metric, metrics_of
 from ._report.stored import StoredRun
+from ._report.verdict import verdict
 from ._server.stored import checkpoint
 
 
@@ -25,8 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             )
         if given.command == "export":
             return _export(given.folder, given.output)
-        stated = dict.fromkeys(given.higher, 1) | dict.fromkeys(given.lower, -1)
-        return _report(given.folders, stated, given.output)
+        flags = dict.fromkeys(given.higher, "max") | dict.fromkeys(given.lower, "min")
+        return _report(given.folders, flags, given.output)
     except (ScaffoldError, OSError) as error:
         print(printable(str(error)), file=sys.stderr)
         return 1
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         help="where to save the figure (default: %(default)s)",
     )
     for word in "higher", "lower":
-        meaning = f"a metric that is better when {word} (default: the way that its curve goes)"
+        meaning = f"a metric that is better when {word} (default: as its name tells)"
         report.add_argument(
             f"--{word}", action="append", default=[], metavar="METRIC", help=meaning
         )
@@ -56,23 +57,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(folders: list[Path], stated: dict[str, int], output: Path) -> int:
+def _report(folders: list[Path], flags: dict[str, str], output: Path) -> int:
     runs = [StoredRun.read(folder) for folder in folders]
-    metrics = metrics_of(runs, stated)
-    blocks = [*map(table.describe, runs), *table.by_site(runs, metrics)]
-    print(*blocks, *table.compare(runs, metrics) if len(runs) > 1 else [], sep="\n\n")
-    _draw(runs, metrics, output)
-    return 0 if all(run.sound for run in runs) else 1
+    metrics = metrics_of(runs, flags)
+    blocks = [
+        opening := verdict(runs, metrics),
+        *(table.compare(runs, metric) for metric in metrics),
+        *(table.by_site(runs, metric) for metric in metrics),
+        *map(table.describe, runs),
+    ]
+    print(*filter(None, blocks), sep="\n\n")
+    _draw(runs, metrics, opening, output)
+    return 0 if all(run.is_sound for run in runs) else 1
 
 
-def _draw(runs: list[StoredRun], metrics: list[Metric], output: Path) -> None:
+def _draw(runs: list[StoredRun], metrics: list[Metric], title: str, output: Path) -> None:
     try:
         from ._report.figure import draw
     except ModuleNotFoundError:
         print("\nFor the figure, install matplotlib (flwr-scaffold's `plot` extra).")
         return
     try:
-        draw(runs, metrics).savefig(output, dpi=120)
+        draw(runs, metrics, title).savefig(output, dpi=120)
     except (OSError, ValueError) as error:
         raise ScaffoldError(f"Could not save {output}: {error}. Name another --output.") from error
     print(f"\nThe figure is in {output}")

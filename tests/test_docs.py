@@ -203,10 +203,12 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     Path("digits.py").write_text(app), Path("pyproject.toml").write_text(project)
     exec(script, {})
     assert main(shlex.split(command)[1:]) == 0 and Path("report.png").exists()
-    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
-    for row in (line.split() for line in shown.splitlines() if line.startswith(("fedavg", "scaf"))):
-        ours = next(each for each in printed if each[:1] == row[:1])
-        assert float(ours[1]) == pytest.approx(float(row[1]), abs=0.01)
+    printed, expected = (
+        re.findall(r"^(?:fedavg|scaffold) +(?:beats fedavg by )?([\d.]+)", text, re.MULTILINE)
+        for text in (capsys.readouterr().out, shown)
+    )
+    assert len(expected) == 3
+    assert list(map(float, printed)) == pytest.approx(list(map(float, expected)), abs=0.01)
     build(folder)
 
 

@@ -168,7 +168,8 @@ def test_with_no_limit_a_broken_site_is_named_once_and_shown(caplog, tmp_path, c
     assert first["sites"]["0"]["scaffold/ratio"] == pytest.approx(ratio, rel=0.01)
     assert main(["report", str(tmp_path / "a"), "--output", str(tmp_path / "figure.png")]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert rows[1][-2:] == ["top", "ratio"] and float(rows[2][-1]) >= round(ratio)
+    header = next(index for index, row in enumerate(rows) if row[-2:] == ["top", "ratio"])
+    assert float(rows[header + 1][-1]) >= round(ratio)
 
 
 @pytest.mark.parametrize("options", [{"fraction": 0.25}, {"quorum": 0.25}], ids=str)

@@ -11,16 +11,18 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
 
 from flwr_scaffold._cli import main
 from flwr_scaffold._report.figure import draw
 from flwr_scaffold._report.metric import metrics_of
 from flwr_scaffold._report.stored import StoredRun
 from flwr_scaffold._server.stored import checkpoint
-from flwr_scaffold.clientapp import ScaffoldMod
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 
 from .fedavg import fedavg_app
-from .federation import Federation, train
+from .federation import Federation, site_of, train
 from .problems import Network, Quadratic, arrays_of, evaluating
 
 SITES = ["north", "$\\frac$", "\x1b[2J"]
@@ -41,13 +43,13 @@ def folder(api, tmp_path):
 
 def figure_of(*folders):
     runs = [StoredRun.read(folder) for folder in folders]
-    return draw(runs, metrics_of(runs, {}))
+    return draw(runs, metrics_of(runs, {}), "")
 
 
 def test_the_command_lists_the_sites_checks_c_and_draws(folder, tmp_path):
     command = [Path(sys.executable).with_name("flwr-scaffold"), "report", folder, folder]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    north = next(line.split() for line in done.stdout.splitlines() if line.startswith("north"))
+    north = [line.split() for line in done.stdout.splitlines() if line.startswith("north")][-1]
     assert north[-7:-1] == ["round", "4", "3", "0", "1", "1"]  # accepted, late, repaired, missed
     assert done.stdout.count("controls: holds") == 2 and "\x1b" not in done.stdout
     assert (tmp_path / "scaffold-report.png").read_bytes().startswith(b"\x89PNG")
@@ -55,11 +57,10 @@ def test_the_command_lists_the_sites_checks_c_and_draws(folder, tmp_path):
 
 def test_the_figure_shows_the_history(folder):
     loss, *_, drift, lag = figure_of(folder).subfigs[0].axes
-    *_, ratios, attendance = figure_of(folder).axes
+    attendance = figure_of(folder).axes[-1]
     assert list(loss.lines[0].get_ydata()) == [1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]
     assert list(drift.lines[0].get_xdata()) == list(lag.lines[0].get_xdata()) == [1, 2, 3, 4]
-    assert len(ratios.lines[0].get_ydata()) == 3
-    accepted, _, repaired, missed = (list(line.get_xdata()) for line in attendance.lines)
+    accepted, _, repaired, missed, *_ = (list(line.get_xdata()) for line in attendance.lines)
     assert (len(accepted), repaired, missed) == (11, [3], [2])
 
 
@@ -115,7 +116,7 @@ def test_several_runs_are_compared_by_rounds_and_bytes(tmp_path, capsys):
         )
         == 0
     )
-    (row,) = [line.split() for line in capsys.readouterr().out.splitlines() if "ours " in line]
+    row = block(capsys.readouterr().out, "loss (central)")[-1]
     assert (
         row[1:4] == [f"{errors['ours'][-1]:.4g}", str(reached), f"{traffic / 1e6:.2f}"]
         and reached < 9
@@ -144,7 +145,7 @@ def test_a_busy_run_does_not_keep_the_report_from_ending(tmp_path, monkeypatch):
     train_on()
     monkeypatch.setattr(checkpoint, "load", load_and_be_overtaken)
     run = StoredRun.read(tmp_path)
-    assert run.sound and "the run is live" in run.verdict
+    assert run.is_sound and "the run is live" in run.check
 
 
 def test_export_writes_the_model_that_the_run_returned(api, tmp_path, capsys):
@@ -160,12 +161,12 @@ def test_export_writes_the_model_that_the_run_returned(api, tmp_path, capsys):
     assert "part of the run's state" in capsys.readouterr().err
 
 
-def stored(folder, values, **options):
-    """A run whose central rmse takes these values, and whose sites evaluate it."""
+def stored(folder, values, metric="rmse", **options):
+    """A run whose central metric takes these values, and whose sites evaluate it."""
     federation = Federation(evaluating("message").app, 4, seconds=3)
 
     def evaluate(_, number):
-        return 0.0, {"rmse": values[number]}
+        return (values[number], {}) if metric == "loss" else (0.0, {metric: values[number]})
 
     options |= {"fraction_evaluate": 1.0, "timeout": 9, "state_dir": folder}
     return train("message", federation, {"x": np.zeros(1)}, len(values) - 1, evaluate, **options)
@@ -183,16 +184,16 @@ def two_runs(tmp_path, monkeypatch):
 
 
 def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
-    assert main(["report", "a", "b", "--lower", "loss"]) == 0
+    assert main(["report", "a", "b"]) == 0
     printed = capsys.readouterr().out
     title, header, first, second = block(printed, "rmse (central)")
-    assert " ".join(title).endswith("lower is better, inferred from the curve") and "<=" in header
+    assert " ".join(title).endswith("lower is better") and "<=" in header
     assert [first[k] for k in (1, 2, 4)] == ["4", "2", "9.0"]  # train, evaluate, train
     assert [second[k] for k in (1, 2, 4)] == ["nan", "1", "3.0"]
 
-    title, _, *sites, worst, _, largest, spread = block(printed, "loss by site")
+    title, _, *sites, worst, _, largest, spread = block(printed, "loss (federated) by site")
     distances = [np.abs(run.final["x"] - np.array(Quadratic().centres)) for run in two_runs]
-    assert title[-1] == "--lower" and worst[2:] == ["0", "0"]
+    assert title[-3] == "lower" and worst[2:] == ["0", "0"]
     assert [row[1:] for row in sites] == [
         [f"{each[k]:.4g}" for each in distances] for k in range(4)
     ]
@@ -202,9 +203,9 @@ def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
     assert list(by_site.lines[0].get_ydata()) == list(distances[0])
 
 
-def test_a_flag_overrules_the_curve_and_must_name_a_metric(two_runs, capsys):
+def test_a_flag_overrules_the_name_and_must_name_a_metric(two_runs, capsys):
     assert main(["report", "a", "b", "--higher", "rmse"]) == 0
-    assert ">=" in block(capsys.readouterr().out, "rmse (central): higher is better, by --")[1]
+    assert ">=" in block(capsys.readouterr().out, "rmse (central): higher is better")[1]
     assert main(["report", "a", "--higher", "rsme"]) == 1
     assert "No run has the metric 'rsme'" in capsys.readouterr().err
 
@@ -277,3 +278,77 @@ def test_an_evaluation_of_the_fast_sites_alone_reaches_no_result(tmp_path, monke
     assert main(["report", "a", "b", "--lower", "loss"]) == 0
     *_, ours, note = block(capsys.readouterr().out, "loss (federated)")
     assert ours[2] in ("3", "never") and note[:2] == ["b:", "2"]
+
+
+def opening(capsys, *folders):
+    assert main(["report", *folders]) == 0
+    return capsys.readouterr().out.split("\n\n")[0].splitlines()
+
+
+@pytest.fixture
+def no_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("flwr_scaffold._cli._draw", lambda *_: None)
+
+
+def test_the_report_opens_with_who_won_by_how_much_and_when(no_figure, capsys):
+    curves = {
+        "slow": [9, 7, 6, 5],
+        "quick": [9, 6, 4, 3, 2],
+        "same": [9, 5],
+        "lost": [9, 1, np.nan],
+    }
+    for name, values in curves.items():
+        stored(name, values, "loss")
+    verdict = [
+        "quick beats slow by 3: loss (central) is 2 after 4 rounds, against 5 after 3.",
+        "It reached the result of slow in round 2.",
+    ]
+    assert opening(capsys, "slow", "quick") == opening(capsys, "lost", "quick", "slow") == verdict
+    assert opening(capsys, "quick") == ["quick has loss (central) 2 after 4 rounds."]
+    assert opening(capsys, "slow", "same")[0].startswith("slow ties with same")
+    assert opening(capsys, "lost", "slow") == [
+        "slow beats lost: loss (central) is 5 after 3 rounds, against nan after 2."
+    ]
+    assert opening(capsys, "slow", "quick", "--higher", "loss")[0].startswith("slow beats quick")
+
+
+def reporting(centres, metrics_of_site):
+    """Sites that step towards their centres, and report these metrics of their training."""
+    app = ClientApp(mods=[ScaffoldMod()])
+
+    @app.train()
+    def handle(message, context):
+        site, (x,) = site_of(context), message.content["arrays"].to_numpy_ndarrays()
+        x = x - 0.1 * correct_gradients([x - centres[site]])[0]
+        own = metrics_of_site(site, message.content["config"]["server-round"])
+        metrics = MetricRecord({"num-examples": 1} | own)
+        content = {"arrays": ArrayRecord({"x": Array(x)}), "metrics": metrics}
+        return Message(RecordDict(content), reply_to=message)
+
+    return Federation(app, len(centres))
+
+
+def test_a_rising_training_loss_is_no_better_and_an_unknown_name_is_not_guessed(no_figure, capsys):
+    federation = reporting(range(4), lambda site, k: dict.fromkeys(["train_loss", "q"], site + k))
+    train("message", federation, {"x": np.zeros(1)}, 3, state_dir="run")
+    assert main(["report", "run"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("No verdict: it needs an evaluation")
+    title, *_, worst, _, _, _ = block(printed, "train_loss (training) by site")
+    assert title[-3] == "lower" and worst == ["worst", "site", "3"]
+    title, *_, worst, _, _, _ = block(printed, "q (training) by site")
+    assert title[-1] == "--lower" and worst == ["worst", "site", "-"]
+
+
+def test_left_out_and_dormant_sites_are_marked(no_figure, capsys):
+    federation = reporting([1e4, 1.1, 1.2, 1.3, 1.4, 1.5], lambda site, _: {"loss": site})
+    federation.lose(lambda site, number: site == 5 and number > 2)
+    train("message", federation, {"x": np.zeros(1)}, 13, state_dir="run", outlier_limit=5)
+    assert opening(capsys, "run")[-1] == "Left out in run: site '0'. Dormant in run: site '5'."
+    assert main(["report", "run"]) == 0
+    rows = block(capsys.readouterr().out, "loss (training) by site")[2:8]
+    assert [" ".join(row[1:]) for row in rows] == ["(left out) 0", *"1234", "(dormant) 5"]
+    *_, left_out, dormant = figure_of(Path("run")).axes[-1].lines
+    assert left_out.get_xydata().tolist() == [[number, 0] for number in range(1, 14)]
+    assert dormant.get_xydata().tolist() == [[12, 5], [13, 5]]  # after ten silent rounds

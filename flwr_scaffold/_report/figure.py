@@ -1,7 +1,8 @@
 """One figure: the runs' curves, each site's results, and who took part in each run."""
 
 import math
-from statistics import median
+import textwrap
+from itertools import chain
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -9,100 +10,57 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .._core.errors import printable
-from .._server.reported.report import OUTCOMES
-from .metric import Metric, finite, spread
-from .stored import StoredRun, in_natural_order
+from .metric import Metric, spread
+from .stored import EVENTS, StoredRun, in_natural_order
 
-_STYLES = ("s", "0.45"), ("s", "mediumorchid"), ("D", "darkorange"), ("x", "crimson")
+_MARKERS = "s", "s", "D", "x", "s", "_"  # for each of the EVENTS
+_COLOURS = "0.55", "mediumorchid", "darkorange", "crimson", "crimson", "black"
 _MOST_LABELS = 12  # of sites, along one axis
 
 
-def draw(runs: list[StoredRun], metrics: list[Metric]) -> Figure:
-    """It shows at most two of the user's metrics, evaluations before training."""
-    panels = [
-        *((each.kind, each.name, each.title) for each in metrics[:2]),
+def draw(runs: list[StoredRun], metrics: list[Metric], title: str) -> Figure:
+    """The figure, with at most two of the user's metrics in a row."""
+    curves = [
+        *((metric.kind, metric.name, metric.title) for metric in metrics[:2]),
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
         ("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"),
     ]
     of_sites = [m for m in metrics if any(run.by_site(m.kind, m.name) for run in runs)][:2]
-    columns = len(of_sites) + any(run.ratios() for run in runs)
-    names, rows = [run.name[-40:] for run in runs], 3 if columns else 2
+    names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs
-        size = 3.4 * max(len(panels), len(runs), 3), 3.3 * rows
+        size = 3.4 * max(len(curves), len(runs), 3), 3.3 * rows
         figure = Figure(figsize=size, layout="constrained")
-        grid = figure.add_gridspec(rows, 1)
-        top, *middle, bottom = (figure.add_subfigure(grid[row]) for row in range(rows))
-        for axes, panel in zip(top.subplots(1, len(panels)), panels, strict=True):
-            _curves(axes, runs, *panel)
-        top.legend(axes.lines[: len(runs)], names, loc="outside upper center", ncols=len(runs))
-        for part in middle:
-            for place, metric in enumerate(of_sites, 1):
-                _sites(part.add_subplot(1, columns, place), runs, metric)
-            if columns > len(of_sites):
-                _ratios(part.add_subplot(1, columns, columns), runs)
-        row = bottom.subplots(1, len(runs), squeeze=False)[0]
-        for axes, run, name in zip(row, runs, names, strict=True):
-            _attendance(axes, run)
+        figure.suptitle("\n".join(textwrap.fill(line, 110) for line in title.splitlines()))
+        top, *middle, bottom = figure.subfigures(rows, 1, squeeze=False).flat
+        for axes, curve in zip(top.subplots(1, len(curves)), curves, strict=True):
+            _curves(axes, runs, *curve)
+        lines = [line for line in axes.lines if line.get_linestyle() == "-"]
+        top.legend(lines, names, loc="outside upper center", ncols=len(runs))
+        for place, metric in enumerate(of_sites, 1):
+            _sites(middle[0].add_subplot(1, len(of_sites), place), runs, metric)
+        for place, (run, name) in enumerate(zip(runs, names, strict=True), 1):
+            _attendance(axes := bottom.add_subplot(1, len(runs), place), run)
             axes.set_title(f"Who took part: {name}", fontsize="medium")
-        bottom.legend(axes.lines, OUTCOMES, loc="outside lower center", ncols=len(OUTCOMES))
+        bottom.legend(axes.lines, EVENTS, loc="outside lower center", ncols=len(EVENTS))
     return figure
 
 
-def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
-    """A dot for each site and run, side by side, and a ring around each run's worst."""
-    columns = [run.by_site(metric.kind, metric.name) for run in runs]
-    sites = in_natural_order({site for each in columns for site in each})
-    for index, values in enumerate(columns):
-        heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"
-        label = f"spread {spread(values):.3g}" if values else "not recorded"
-        places = [place + 0.15 * (index - (len(runs) - 1) / 2) for place in range(len(sites))]
-        axes.plot(places, heights, "o", color=colour, markersize=5, label=label)
-        if (worst := metric.worst(values)) is not None:
-            ring = places[sites.index(worst)], values[worst]
-            axes.plot(*ring, "o", color=colour, markersize=12, fillstyle="none")
-    axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
-    axes.set(title=f"{metric.title_by_site}\n(the worst is ringed)", xlabel="Site")
-    axes.margins(0.05, 0.12)
-    axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
-
-
-def _ratios(axes: Axes, runs: list[StoredRun]) -> None:
-    """For each site and run, a line from its median ratio up to its largest."""
-    columns = [run.ratios() for run in runs]
-    sites = in_natural_order({site for each in columns for site in each})
-    for index, ratios in enumerate(columns):
-        shift, colour = 0.15 * (index - (len(runs) - 1) / 2), f"C{index}"
-        places = [place + shift for place, site in enumerate(sites) if site in ratios]
-        values = [ratios[site] for site in sites if site in ratios]
-        axes.vlines(places, list(map(median, values)), list(map(max, values)), colour)
-        axes.plot(places, list(map(max, values)), "o", color=colour, markersize=4)
-        if limit := runs[index].state.settings.outlier_limit:
-            axes.axhline(limit, color=colour, linestyle="--", label=f"outlier_limit={limit:g}")
-            axes.legend(fontsize="small")
-    axes.set_yscale("symlog", linthresh=1)
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_ylim(0, max(2 * axes.get_ylim()[1], 12))
-    axes.set_xticks(*_ticks(sites), rotation=30 * (max(map(len, sites)) > 4))
-    axes.set(title="A reply's size over the usual\n(median to largest)", xlabel="Site")
-    axes.grid(alpha=0.3)
-
-
 def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: str) -> None:
-    everything = [run.series(kind, metric) for run in runs]
-    for index, (run, series) in enumerate(zip(runs, everything, strict=True)):
+    """A metric by round. Evaluations that lack some sites get a dotted line of their own."""
+    finite = []
+    for index, run in enumerate(runs):
+        series, colour = run.series(kind, metric), f"C{index}"
+        finite += [value for value in series.values() if math.isfinite(value)]
         partial = sorted(run.partial_evaluations(kind) & series.keys())
-        whole = {number: value for number, value in series.items() if number not in partial}
+        heights = [series.pop(number) for number in partial]
         size = 8 if partial else 3
-        axes.plot(list(whole), list(whole.values()), ".-", color=f"C{index}", markersize=size)
+        axes.plot(list(series), list(series.values()), ".-", color=colour, markersize=size)
         if partial:
-            heights = [series[number] for number in partial]
-            axes.plot(partial, heights, ":", color=f"C{index}", label="without some sites")
+            axes.plot(partial, heights, ":", color=colour, label="without some sites")
             axes.legend(fontsize="small")
-    values = [value for series in everything for value in finite(series)]
-    if not values:
+    if not finite:
         axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
-    elif min(values) > 0 and max(values) > 30 * min(values):
+    elif max(finite) > 30 * min(finite) > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params("y", which="minor", labelleft=False)
@@ -111,11 +69,32 @@ def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: st
     axes.grid(alpha=0.3)
 
 
+def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
+    """A dot for each site and run, side by side, and a ring around each run's worst."""
+    values_by_run = [run.by_site(metric.kind, metric.name) for run in runs]
+    sites = in_natural_order(chain(*values_by_run))
+    for index, values in enumerate(values_by_run):
+        heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"
+        label = f"spread {spread(values):.3g}" if values else "not recorded"
+        places = [place + 0.15 * (index - (len(runs) - 1) / 2) for place in range(len(sites))]
+        axes.plot(places, heights, "o", color=colour, markersize=5, label=label)
+        if (worst := metric.worst_site(values)) is not None:
+            ring = places[sites.index(worst)], values[worst]
+            axes.plot(*ring, "o", color=colour, markersize=12, fillstyle="none")
+    axes.set_xticks(*_ticks(sites), rotation=30 if max(map(len, sites)) > 4 else 0)
+    note = ", with the worst ringed" if metric.mode else ""
+    axes.set(title=f"{metric.title} by site{note}", xlabel="Site")
+    axes.margins(0.05, 0.12)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
 def _attendance(axes: Axes, run: StoredRun) -> None:
+    """A row for each site, with a mark for what it did in each round."""
     rows = {site: row for row, site in enumerate(run.sites())}
     size = min(max(130 / max(len(rows), run.state.round), 1.5), 6)
-    for outcome, (marker, colour) in zip(OUTCOMES, _STYLES, strict=True):
-        events = run.events(outcome)
+    for event, marker, colour in zip(EVENTS, _MARKERS, _COLOURS, strict=True):
+        events = run.events(event)
         points = [number for number, _ in events], [rows[site] for _, site in events]
         axes.plot(*points, marker, color=colour, markersize=size if marker == "s" else max(size, 4))
     axes.set_yticks(*_ticks(list(rows)))

@@ -4,75 +4,69 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._core.direction import direction
 from .._core.errors import ScaffoldError, listed, printable
-from .stored import Series, StoredRun
+from .stored import StoredRun
 
-_SOURCES = {"central": "central", "federated": "federated", "train": "training"}
+_KINDS = {"central": "central", "federated": "federated", "train": "training"}
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A metric by its kind and name."""
+    """A metric, by the kind of history line that holds it and by its name."""
 
     kind: str
     name: str
-    sign: int  # 1 if higher is better, −1 if lower is, and 0 if nothing tells
-    is_stated: bool  # by a flag
+    mode: str | None  # "min", "max", or None if nothing tells
 
     @property
     def title(self) -> str:
-        return f"{printable(self.name)} ({_SOURCES[self.kind]})"
+        return f"{printable(self.name)} ({_KINDS[self.kind]})"
 
     @property
-    def title_by_site(self) -> str:
-        return f"{self.title if self.kind == 'train' else printable(self.name)} by site"
+    def which_is_better(self) -> str:
+        if not self.mode:
+            return "say which way is better with --higher or --lower"
+        return f"{'higher' if self.mode == 'max' else 'lower'} is better"
 
-    @property
-    def direction(self) -> str:
-        """Which way is better, and how that is known."""
-        if not self.sign:
-            return "the curve is flat, so say which way is better with --higher or --lower"
-        word = "higher" if self.sign > 0 else "lower"
-        return f"{word} is better, " + (
-            f"by --{word}" if self.is_stated else "inferred from the curve"
-        )
+    def merit(self, value: float) -> float:
+        """A number that is larger for a better value. NaN is the worst of all."""
+        if math.isnan(value):
+            return -math.inf
+        return value if self.mode == "max" else -value
 
-    def of(self, run: StoredRun) -> Series:
-        return run.series(self.kind, self.name)
+    def worst_site(self, values: Mapping[str, float]) -> str | None:
+        if not (values and self.mode):
+            return None
+        return min(values, key=lambda site: self.merit(values[site]))
 
-    def worst(self, by_site: Mapping[str, float]) -> str | None:
-        """The site that is served worst. NaN is worse than any number."""
-        scores = {k: -math.inf if math.isnan(v) else self.sign * v for k, v in by_site.items()}
-        return min(scores, key=scores.__getitem__) if scores and self.sign else None
+    def result(self, run: StoredRun) -> tuple[int, float] | None:
+        """The round and the value for the model that the run returns, if it has this metric."""
+        series = run.series(self.kind, self.name)
+        rounds = [number for number in series if number <= run.result_round]
+        return (rounds[-1], series[rounds[-1]]) if rounds else None
+
+    def first_round_with(self, run: StoredRun, target: float) -> int | None:
+        """When the run first did as well as the target, in an evaluation of all its sites."""
+        partial = run.partial_evaluations(self.kind)
+        for number, value in run.series(self.kind, self.name).items():
+            if number not in partial and self.merit(value) >= self.merit(target):
+                return number
+        return None
 
 
-def metrics_of(runs: list[StoredRun], stated: Mapping[str, int]) -> list[Metric]:
-    """The metrics that any run has. `stated` gives some of them a sign, by name."""
-    found = dict.fromkeys(each for run in runs for each in run.own_metrics())
-    if unknown := sorted(stated.keys() - (names := {name for _, name in found})):
+def metrics_of(runs: list[StoredRun], flags: Mapping[str, str]) -> list[Metric]:
+    """The metrics that any run has. `flags` has the modes that the command line gives, by name."""
+    found = dict.fromkeys(key for run in runs for key in run.own_metrics())
+    names = {name for _, name in found}
+    if unknown := sorted(flags.keys() - names):
         raise ScaffoldError(
             f"No run has the metric {unknown[0]!r}. Name one of: {listed(sorted(names))}."
         )
-    return [
-        Metric(kind, name, stated.get(name) or _trend(runs, kind, name), name in stated)
-        for kind, name in found
-    ]
-
-
-def finite(series: Series) -> list[float]:
-    return [value for value in series.values() if math.isfinite(value)]
+    return [Metric(kind, name, flags.get(name) or direction(name)) for kind, name in found]
 
 
 def spread(by_site: Mapping[str, float]) -> float:
     """The distance from the highest value to the lowest."""
     values = by_site.values()
     return math.nan if any(map(math.isnan, values)) else max(values) - min(values)
-
-
-def _trend(runs: list[StoredRun], kind: str, name: str) -> int:
-    """The way that most runs have moved. One that ends in NaN has a say only if all do."""
-    curves = [series for run in runs if (series := run.series(kind, name))]
-    whole = [each for each in curves if math.isfinite(each[max(each)])] or curves
-    signs = [(each[-1] > each[0]) - (each[-1] < each[0]) for each in map(finite, whole) if each]
-    votes = sum(signs) or next(filter(None, signs), 0)
-    return (votes > 0) - (votes < 0)

@@ -10,100 +10,115 @@ from typing import Any
 
 from .._core.errors import ScaffoldError, printable
 from .._server.reported import history
-from .._server.reported.report import OUTCOMES, RATIO
 from .._server.state import State
 from .._server.stored import checkpoint
 
+EVENTS = "accepted", "late", "repaired", "missed", "left out", "dormant"
 _TRIES = 3  # to check a live run between two of its commits
-
-Series = dict[int, float]  # by round
 
 
 @dataclass(frozen=True)
 class StoredRun:
     """A run's checkpoint and history, and whether its controls add up."""
 
-    folder: Path
+    name: str
     state: State[Any]
     lines: list[history.Line]
-    sound: bool
-    verdict: str
+    is_sound: bool
+    check: str  # the outcome of the check of its controls, in words
 
     @classmethod
     def read(cls, folder: Path) -> "StoredRun":
-        state, sound, verdict = _load_and_check(folder)
-        return cls(folder, state, list(history.read(folder, state.round)), sound, verdict)
+        state, is_sound, check = _load_and_check(folder)
+        lines = list(history.read(folder, state.round))
+        return cls(printable(str(folder)), state, lines, is_sound, check)
 
     @property
-    def name(self) -> str:
-        return printable(str(self.folder))
+    def result_round(self) -> int:
+        """The round whose model the run returns."""
+        return self.state.round
 
-    def series(self, kind: str, metric: str) -> Series:
-        """One metric's values. Where the strategy did not aggregate it, the sites' plain mean."""
-        found = {}
-        for line in (each for each in self.lines if each.kind == kind):
+    def series(self, kind: str, metric: str) -> dict[int, float]:
+        """A metric by round. Where the strategy did not aggregate it, the sites' plain mean."""
+        series = {}
+        for line in self._lines_of(kind):
             if metric in line.metrics:
-                found[line.round] = line.metrics[metric]
-            elif values := [each[metric] for each in line.sites.values() if metric in each]:
-                found[line.round] = sum(values) / len(values)
-        return found
+                series[line.round] = line.metrics[metric]
+            elif values := [own[metric] for own in line.sites.values() if metric in own]:
+                series[line.round] = sum(values) / len(values)
+        return series
 
     def partial_evaluations(self, kind: str) -> set[int]:
-        """The rounds that left slow or dormant sites out. Only federated evaluations have any."""
-        shares = self.series(kind, "scaffold/evaluated-share")
-        dormant = self.series("train", "scaffold/dormant") if kind == "federated" else {}
-        evaluated = {line.round for line in self.lines if line.kind == kind}
-        return {k for k in evaluated if shares.get(k, 1) < 1 - 1e-9 or dormant.get(k)}
+        """The rounds whose federated evaluation lacks a slow or a dormant site."""
+        dormant = {line.round: set(line.dormant) for line in self._lines_of("train")}
+        counts = self.series("train", "scaffold/dormant")  # earlier formats have no more than this
+        return {
+            line.round
+            for line in (self._lines_of(kind) if kind == "federated" else [])
+            if line.metrics.get("scaffold/evaluated-share", 1) < 1 - 1e-9
+            or counts.get(line.round, 0) > len(dormant.get(line.round, set()) & line.sites.keys())
+        }
 
     def by_site(self, kind: str, metric: str) -> dict[str, float]:
-        """Each site's latest value."""
-        return {site: values[-1] for site, values in self._values(kind, metric).items()}
+        """Each site's latest value, up to the round whose model the run returns."""
+        lines = [line for line in self._lines_of(kind) if line.round <= self.result_round]
+        return {site: values[-1] for site, values in _values_by_site(lines, metric).items()}
 
     def ratios(self) -> dict[str, list[float]]:
-        """For each site, the size of each of its replies over the usual one."""
-        return self._values("train", RATIO)
+        """For each site, the size of each of its replies over the usual size."""
+        return _values_by_site(self._lines_of("train"), "scaffold/ratio")
 
     def own_metrics(self) -> list[tuple[str, str]]:
-        """The user's metrics by kind and name, evaluations before training."""
-        found = {
-            (kind, name): None
+        """The kind and name of each of the user's metrics, with repeats. Evaluations come first."""
+        return [
+            (kind, name)
             for kind in ("central", "federated", "train")
-            for line in self.lines
-            if line.kind == kind
+            for line in self._lines_of(kind)
             for name in chain(line.metrics, *line.sites.values())
             if not name.startswith("scaffold/")
-        }
-        return list(found)
+        ]
 
-    def total(self, last_round: int, *readings: str) -> float | None:
-        """The sum of some of our metrics to the end of a round. Earlier formats lack some."""
-        series = [self.series("train", f"scaffold/{name}") for name in readings]
-        rounds = range(1, last_round + 1)
-        if not all(each.keys() >= set(rounds) for each in series):
-            return None
-        return sum(each[number] for each in series for number in rounds)
+    def total(self, last_round: int, *names: str) -> float | None:
+        """The sum of some `scaffold/` metrics up to a round, or None if the history lacks one."""
+        columns = [self.series("train", f"scaffold/{name}") for name in names]
+        values = [series.get(number) for series in columns for number in range(1, last_round + 1)]
+        return None if None in values else sum(filter(None, values))
 
-    def events(self, outcome: str) -> list[tuple[int, str]]:
-        """Each round and site with this outcome."""
-        return [(line.round, site) for line in self.lines for site in getattr(line, outcome)]
+    def events(self, event: str) -> list[tuple[int, str]]:
+        """Each round and site with one of the `EVENTS`."""
+        field = event.replace(" ", "_")
+        return [(line.round, site) for line in self.lines for site in getattr(line, field)]
 
     def sites(self) -> list[str]:
         """All that ever took part."""
-        sites = {site for outcome in OUTCOMES for _, site in self.events(outcome)}
+        sites = {site for event in EVENTS for _, site in self.events(event)}
         return in_natural_order(sites | self.state.members.sites.keys())
 
-    def _values(self, kind: str, metric: str) -> dict[str, list[float]]:
-        found = defaultdict(list)
-        for line in (each for each in self.lines if each.kind == kind):
-            for site, metrics in line.sites.items():
-                if metric in metrics:
-                    found[site].append(metrics[metric])
-        return dict(found)
+    def status(self, site: str) -> str:
+        """Whether the site is now "active", "left out", "dormant" or "retired"."""
+        if not (member := self.state.members.sites.get(site)):
+            return "retired"
+        if member.dormant:
+            return "dormant"
+        entry = self.state.controls.entries.get(site)
+        return "left out" if entry and not entry.trust else "active"
+
+    def _lines_of(self, kind: str) -> list[history.Line]:
+        return [line for line in self.lines if line.kind == kind]
 
 
 def in_natural_order(sites: Iterable[str]) -> list[str]:
     """Site ids, with numbers in the order of their values."""
-    return sorted(sites, key=lambda site: (len(site) if site.isdigit() else math.inf, site))
+    return sorted(set(sites), key=lambda site: (len(site) if site.isdigit() else math.inf, site))
+
+
+def _values_by_site(lines: list[history.Line], metric: str) -> dict[str, list[float]]:
+    values = defaultdict(list)
+    for line in lines:
+        for site, own in line.sites.items():
+            if metric in own:
+                values[site].append(own[metric])
+    return dict(values)
 
 
 def _load_and_check(folder: Path) -> tuple[State[Any], bool, str]:
@@ -111,8 +126,7 @@ def _load_and_check(folder: Path) -> tuple[State[Any], bool, str]:
     if not state.settings.controls:
         return state, True, "there is none, as the run has controls=False."
     if state.settings.secure_aggregation:
-        hidden = "secure aggregation hides each site's weight and control"
-        return state, True, f"not checked, as {hidden}."
+        return state, True, "not checked, as secure aggregation hides each site's weight."
     for _ in range(_TRIES):
         try:
             return state, True, f"holds, with a relative error of {state.controls.check():.1e}"

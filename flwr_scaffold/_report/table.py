@@ -1,90 +1,77 @@
-"""The report's text: a run's sites, and several runs side by side."""
+"""The report's tables: the runs side by side, each site's results, and each run's sites."""
 
 import math
 from collections import Counter
+from itertools import chain
 
 from .._core.errors import printable
 from .._server.reported.report import OUTCOMES
-from .metric import Metric, finite, spread
+from .metric import Metric, spread
 from .stored import StoredRun, in_natural_order
+
+
+def compare(runs: list[StoredRun], metric: Metric) -> str | None:
+    """Each run's result, and the rounds, bytes and time that it took to reach the first run's."""
+    if len(runs) == 1 or not (first := metric.result(runs[0])):
+        return None
+    target = first[1]
+    goal = {"max": ">=", "min": "<=", None: "reach"}[metric.mode]
+    rows = [["run", "result", f"rounds to {goal} {target:.4g}", "MB to it", "seconds to it"]]
+    notes = []
+    for run in runs:
+        result, costs = metric.result(run), ["-", "-", "-"]
+        if result and metric.mode and math.isfinite(target):
+            costs = _costs(run, metric.first_round_with(run, target))
+        rows.append([run.name, _cell(result[1] if result else None), *costs])
+        if partial := run.partial_evaluations(metric.kind):
+            notes.append(f"{run.name}: {len(partial)} evaluations left sites out, and do not count")
+    return "\n".join([f"{metric.title}: {metric.which_is_better}", *_aligned(rows), *notes])
+
+
+def by_site(runs: list[StoredRun], metric: Metric) -> str | None:
+    """Each site's latest value in each run, with the worst site and the spread."""
+    values_by_run = [run.by_site(metric.kind, metric.name) for run in runs]
+    if not (sites := in_natural_order(chain(*values_by_run))):
+        return None
+    summary = "worst site", "worst value", "largest", "spread (max - min)"
+    columns = [["site", *map(printable, sites), *summary]]
+    for run, values in zip(runs, values_by_run, strict=True):
+        cells = [_marked(_cell(values.get(site)), run.status(site)) for site in sites]
+        worst = metric.worst_site(values)
+        cells += ["-", "-"] if worst is None else [printable(worst), _cell(values[worst])]
+        cells += [_cell(max(values.values())), _cell(spread(values))] if values else ["-", "-"]
+        columns.append([run.name, *cells])
+    rows = [list(row) for row in zip(*columns, strict=True)]
+    return "\n".join([f"{metric.title} by site: {metric.which_is_better}", *_aligned(rows)])
 
 
 def describe(run: StoredRun) -> str:
     """A run's sites, and whether its controls add up."""
-    state = run.state
+    members, entries, ratios = run.state.members.sites, run.state.controls.entries, run.ratios()
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
-    entries, ratios = state.controls.entries, run.ratios()
     rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES, "top ratio"]]
     for site in run.sites():
-        cells = ["retired", "-", "-", "-"]
-        if member := state.members.sites.get(site):
-            cells = [
-                "dormant" if member.dormant else "active",
-                "-",
-                "-",
-                f"round {member.last_heard}",
-            ]
-        if entry := entries.get(site):
-            cells[1:3] = f"{entry.weight:.10g}", f"{math.sqrt(entry.squared_norm):.3g}"
-            cells[0] = "left out" if entry.counted and not entry.trust else cells[0]
-        top = _cell(max(ratios.get(site, []), default=None), ",.1f")
-        rows.append([printable(site), *cells, *(str(count[site]) for count in counts), top])
-    title = f"{run.name}: {state.round} rounds, {len(state.members.sites)} members"
-    check = f"Check that the global control is the mean of the sites' controls: {run.verdict}"
+        entry, member = entries.get(site), members.get(site)
+        row = [printable(site), run.status(site)]
+        row += [f"{entry.weight:.10g}", f"{entry.sizes.control:.3g}"] if entry else ["-", "-"]
+        row += [f"round {member.last_heard}" if member else "-"]
+        row += [str(count[site]) for count in counts]
+        rows.append([*row, _cell(max(ratios.get(site, []), default=None), ",.1f")])
+    title = f"{run.name}: {run.state.round} rounds, {len(members)} members"
+    check = f"Check that the global control is the mean of the sites' controls: {run.check}"
     return "\n".join([title, *_aligned(rows), check])
 
 
-def compare(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
-    """For each metric, each run's final value and what it took to reach the first run's."""
-    blocks = []
-    for metric in metrics:
-        if not (metric.sign and (first := finite(metric.of(runs[0])))):
-            continue
-        target = first[-1]
-        goal = f"{'>=' if metric.sign > 0 else '<='} {target:.4g}"
-        rows = [["run", "final", f"rounds to {goal}", "MB to it", "seconds to it"]]
-        notes = []
-        for run in runs:
-            series = metric.of(run)
-            # The fast sites alone may well reach a result that the model does not.
-            partial = run.partial_evaluations(metric.kind)
-            if partial:
-                notes.append(
-                    f"{run.name}: {len(partial)} evaluations left sites out, and do not count"
-                )
-            reached = [k for k, value in series.items() if metric.sign * (value - target) >= 0]
-            reached = [number for number in reached if number not in partial]
-            costs = ["-" if partial >= series.keys() else "never", "-", "-"]
-            if reached:
-                traffic = run.total(reached[0], "bytes-sent", "bytes-received")
-                megabytes = None if traffic is None else traffic / 1e6
-                seconds = run.total(reached[0], "seconds")
-                costs = [str(reached[0]), _cell(megabytes, ",.2f"), _cell(seconds, ",.1f")]
-            rows.append([run.name, _cell(series[max(series)] if series else None), *costs])
-        blocks.append("\n".join([f"{metric.title}: {metric.direction}", *_aligned(rows), *notes]))
-    return blocks or ["The first run has no metric to compare by. Give it an evaluate_fn."]
+def _costs(run: StoredRun, rounds: int | None) -> list[str]:
+    if rounds is None:
+        return ["never", "-", "-"]
+    traffic = run.total(rounds, "bytes-sent", "bytes-received")
+    seconds = run.total(rounds, "seconds")
+    return [str(rounds), _cell(traffic and traffic / 1e6, ",.2f"), _cell(seconds, ",.1f")]
 
 
-def by_site(runs: list[StoredRun], metrics: list[Metric]) -> list[str]:
-    """For each metric that the sites report, each one's latest value, the worst and the spread."""
-    blocks = []
-    for metric in (each for each in metrics if each.kind != "central"):
-        columns = [run.by_site(metric.kind, metric.name) for run in runs]
-        if not (sites := in_natural_order({site for each in columns for site in each})):
-            continue
-        worst = [metric.worst(each) for each in columns]
-        spreads = (spread(each) if each else None for each in columns)
-        rows = [
-            ["site", *(run.name for run in runs)],
-            *([printable(site), *(_cell(each.get(site)) for each in columns)] for site in sites),
-            ["worst site", *("-" if site is None else printable(site) for site in worst)],
-            ["worst value", *(_cell(c.get(k or "")) for c, k in zip(columns, worst, strict=True))],
-            ["largest", *(_cell(max(each.values(), default=None)) for each in columns)],
-            ["spread (max - min)", *map(_cell, spreads)],
-        ]
-        title = f"{metric.title_by_site}: {metric.direction}"
-        blocks.append("\n".join([title, *_aligned(rows)]))
-    return blocks
+def _marked(cell: str, status: str) -> str:
+    return cell if status == "active" else f"({status}) {cell}"
 
 
 def _cell(value: float | None, form: str = ".4g") -> str:
@@ -92,5 +79,6 @@ def _cell(value: float | None, form: str = ".4g") -> str:
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:
+    """The rows as lines, with the first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
