@@ -32,6 +32,7 @@ def correct_drift(
     *,
     anchors: Literal["full", "summary", "off"] = "summary",
     state_dir: StateDir = None,
+    send_raw_gradients: bool = False,
 ) -> Iterator["Local"]:
     """Load the global model, and add c − c_i to the gradients at every step of ``optimizer``::
 
@@ -42,7 +43,7 @@ def correct_drift(
     The first time a node is asked, the block runs with the parameters held still, and its mean
     gradient becomes the site's first control.
 
-    ``anchors`` and ``state_dir`` are as for ``ScaffoldMod``.
+    ``anchors``, ``state_dir`` and ``send_raw_gradients`` are as for ``ScaffoldMod``.
     """
     from ._torch.session import Session  # the rest of this module works without torch
 
@@ -51,7 +52,9 @@ def correct_drift(
     store = SiteStore(context, state_dir)
     check_anchors(anchors, store)
     own = OwnState(context, state_dir, instruction)
-    session = Session(instruction, store, model, optimizer, anchors=anchors)
+    session = Session(
+        instruction, store, model, optimizer, anchors=anchors, send_raw_gradients=send_raw_gradients
+    )
     with session.steps():
         yield Local(message, session, own)
 

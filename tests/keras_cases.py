@@ -1,7 +1,10 @@
 """`flwr_scaffold.keras.corrected`. `test_keras.py` runs this file once for each back end."""
 
+import cProfile
 import json
+import sys
 import weakref
+from contextlib import nullcontext
 
 import keras
 import numpy as np
@@ -183,19 +186,22 @@ def test_uncorrected_steps_stay_out_of_the_control():
     assert federate(fit, ZERO, 2, sites=2)[0].strategy.control["0"] == 0.5
 
 
-@pytest.mark.parametrize("then", ["noise", "a plain optimiser", "an earlier step", "a mask"])
-def test_a_change_after_the_last_corrected_step_is_warned_of(then, caplog):
+@pytest.mark.parametrize("then", ["noise", "consent", "an earlier step", "an average", "a mask"])
+def test_only_noise_on_the_returned_weights_is_refused(then, caplog):
     def fit(site, number, arrays):
-        early = fit_q(model := line(corrected("sgd")), site, arrays)
-        last = fit_q(model, site, early)
-        if then == "a plain optimiser":
-            model.compile("sgd", "mse")
-            return fit_q(model, site, last)
-        model.set_weights({"noise": [last[0] - 0.3], "a mask": [0 * last[0]]}.get(then, early))
-        return model.get_weights()
+        variable, optimizer = keras.Variable(arrays[0]), corrected(optimizers.SGD(0.02))
+        (early,), (last,) = (descend_q(site, optimizer, [variable]) for _ in range(2))
+        changed = {"an earlier step": early, "an average": (early + last) / 2, "a mask": 0 * last}
+        return {"0": changed.get(then, last + np.random.default_rng(0).normal(size=30))}, 1
 
-    federate(fit, ZERO, 1, sites=1)
-    assert ("not those that the last corrected step left" in caplog.text) == (then != "a mask")
+    app = fedavg_app(fit, mods=[ScaffoldMod(send_raw_gradients=then == "consent")])
+    with refused("ends outside the range") if then == "noise" else nullcontext():
+        run = train("message", Federation(app, 2), {"0": np.linspace(-1, 1, 30, dtype="f")}, 2)
+        assert run.total("accepted") == 4 and not warnings_in(caplog)
+
+
+def refused(words):
+    return pytest.raises(ScaffoldError, match=f"will not send its gradient.*{words}.*Opacus")
 
 
 def test_the_average_that_keras_keeps_gets_no_warning(caplog):
@@ -207,27 +213,37 @@ def test_the_average_that_keras_keeps_gets_no_warning(caplog):
         assert model.get_weights() != last
         return model.get_weights()
 
-    assert federate(fit, ZERO, 2, sites=1)[0].total("accepted") == 2 and not warnings_in(caplog)
+    assert federate(fit, ZERO, 1)[0].total("accepted") == 4 and not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("inside", ["clips", "adds noise", "nothing"])
-def test_a_step_of_ones_own_is_told_of(inside, caplog):
-    seeds = keras.random.SeedGenerator(0)
+@pytest.mark.parametrize("inside", ["clips", "keras", "numpy", "after apply", "before apply"])
+def test_a_step_of_ones_own_is_refused_if_it_draws_random_numbers(inside, caplog):
+    """In the compiled step of a model with dropout, and under a profiler, which must go on."""
+
+    def noise(where, like):
+        if inside == "numpy" and where == "keras":
+            return np.float32(np.random.normal(size=like.shape))
+        return keras.random.normal(like.shape, seed=1) if inside == where else ops.zeros(like.shape)
 
     class Own(optimizers.SGD):
+        def apply(self, gradients, variables=None):
+            super().apply([each + noise("before apply", each) for each in gradients], variables)
+            for variable in self._trainable_variables:
+                variable.assign_add(noise("after apply", variable))
+
         def update_step(self, gradient, variable, learning_rate):
-            gradient = ops.clip(gradient, -1, 1) if inside == "clips" else gradient
+            gradient = ops.clip(gradient, -1, 1) + noise("keras", gradient)
             super().update_step(gradient, variable, learning_rate)
-            if inside == "adds noise":
-                variable.assign_add(keras.random.normal(variable.shape, seed=seeds))
 
-    def fit(site, number, arrays):
-        corrected(Own()).apply([ops.ones((1, 1))], [variable := keras.Variable(arrays[0])])
-        return [variable.numpy()]
-
-    federate(fit, ZERO, 1, sites=1)
-    assert "Own has a step of its own" in caplog.text
-    assert bool(warnings_in(caplog)) == (inside != "nothing")
+    stack = [keras.Input((1,)), layers.Dense(1, use_bias=False), layers.Dropout(0.1)]
+    (model := keras.Sequential(stack)).compile(corrected(Own()), "mse")
+    is_late = inside in ("keras", "numpy", "after apply")
+    profiler = cProfile.Profile() if inside == "keras" else nullcontext()
+    with profiler as profile:
+        with refused("Own draws random numbers") if is_late else nullcontext():
+            federate(lambda site, _, arrays: fit_q(model, site, arrays), ZERO, 2, sites=1)
+        assert sys.getprofile() is profile
+    assert is_late or ("Own has a step of its own" in caplog.text and not warnings_in(caplog))
 
 
 def test_flowers_dp_mods_are_refused():

@@ -70,7 +70,7 @@ def calls_of_a_step(devices, dtype, memory_format, scaled, guard):
         keeps_anchors=True,
     )
     optimizer = Idle(names, {})
-    with intercept(optimizer, Corrector(correction, names.get)):
+    with intercept(optimizer, Corrector(correction, names.get), refuses_noise=False):
         for _ in range(2):
             for parameter in names:
                 parameter.grad = torch.ones_like(parameter)
@@ -141,10 +141,10 @@ def test_a_parameter_has_one_sum_however_many_sets_it_is_stepped_in():
             parameter.grad = torch.full((3,), float(count))
         with Calls() as calls:
             corrector.step(optimizer := Idle(parameters[:count], {}), None)
-        corrector.after_step(optimizer, None)
+        corrector.after_step(optimizer, is_foreign=False)
         (sums,) = (args[0] for name, args, _ in calls.seen if name == "_foreach_add_")
         allocated |= {each.data_ptr() for each in sums}
-    means = corrector.result({each: each.name for each in corrector.tracked}, model).mean_gradient
+    means = corrector.result({each: each.name for each in corrector.tracked}).mean_gradient
     assert len(allocated) == 5 and [each[0] for each in means.values()] == [3, 3.5, 4, 4.5, 5]
 
 

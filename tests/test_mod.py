@@ -291,8 +291,7 @@ def assert_optimal(run, names="ab"):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_handler_ends_at_the_optimum(name, caplog):
     assert_optimal(run_loop(LOOPS[name]))
-    warned = ["An average or an earlier best model is fine" in each for each in warnings_in(caplog)]
-    assert all(warned) and bool(warned) == (name == "ema")
+    assert not warnings_in(caplog)
 
 
 @contextlib.contextmanager

@@ -21,8 +21,9 @@ from keras import ops
 
 from .._core.algorithm import NDArray, sample_places
 from .._core.errors import ScaffoldError
+from .._site.monitor import StepMonitor
+from .._site.noise import SAMPLES, WeightRange, sampled
 from .._site.training import Correction
-from .witness import foreign_step, witnessed
 
 Tensor = Any
 Variable = Any
@@ -52,7 +53,8 @@ class Recorded:
     steps: int
     guard_factors: float  # Σ t
     sums: list[NDArray]  # Σ γ
-    paths: list[NDArray]  # a `sample` in two rows: before the first step, and after the last
+    starts: list[NDArray]  # the `sampled` weights before the first step
+    ranges: list[WeightRange]
 
 
 class Corrector:
@@ -65,10 +67,11 @@ class Corrector:
                 "Under tf.distribute each replica would be corrected on its own. Use one device."
             )
         self.variables: list[Variable] = []  # of the model
-        self.foreign_step = foreign_step(optimizer)
-        self.interferes: bool | None = None  # known once such a step has been taken or traced
+        self.foreign_step = _foreign_step(optimizer)
+        self.draws_random_numbers = False  # known once a step has been taken or traced
+        self._monitor: StepMonitor | None = None
+        self._has_stepped = self._calls_were_watched = False
         self.is_adaptive = any(hasattr(optimizer, setting) for setting in _ADAPTIVE)
-        self.keeps_an_average: bool = optimizer.use_ema
         self._optimizer, self._round_mark = optimizer, 0.0
         self._build, self._apply = optimizer.build, optimizer.apply
         self._update = optimizer._backend_update_step
@@ -103,17 +106,12 @@ class Corrector:
                     self._counts * self._correction[slice(*self._spans[place])] != 0
                 )
                 idle += [(is_corrected, each, each * 1) for each in self._with_slots(variable)]
-        starts = ops.cond(self._has_started > 0, lambda: self._starts * 1, self._samples)
-        self._starts.assign(starts)
-        self._has_started.assign(1)
-        self._apply(grads, trainable_variables)
-        for (
-            is_corrected,
-            each,
-            before,
-        ) in idle:  # with no correction, Keras would have left it alone
+        before_step = self._samples()
+        self._watched_apply(grads, trainable_variables)
+        # With no correction, Keras would have left such a variable alone.
+        for is_corrected, each, before in idle:
             each.assign(ops.where(is_corrected, ops.convert_to_tensor(each), before))
-        self._lasts.assign(self._samples())
+        self._extend_ranges(before_step, self._samples())
 
     def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
         key = self._optimizer._var_key
@@ -136,12 +134,34 @@ class Corrector:
             ops.cast(ops.reshape(joined[start:end], each.shape), dtype_of(each))
             for (start, end), each in zip(self._spans, self.variables, strict=True)
         ]
-        if self.foreign_step and self.interferes is None:
-            with witnessed() as witness:
-                self._update(corrected, self.variables, rate)
-            self.interferes = witness.saw_interference
-        else:
-            self._update(corrected, self.variables, rate)
+        self._has_stepped = True
+        if self._monitor:
+            self._monitor.reset()
+        self._update(corrected, self.variables, rate)
+
+    def _watched_apply(self, grads: Sequence[Tensor], variables: Any) -> None:
+        """The optimiser's own `apply`, with a monitor if it is foreign."""
+        if not self.foreign_step:
+            self._apply(grads, variables)
+            return
+        monitor = self._monitor = self._monitor or StepMonitor(self._optimizer)
+        is_first, self._has_stepped = not self._calls_were_watched, False
+        with monitor.watching_calls() if is_first else nullcontext():
+            self._apply(grads, variables)
+        if self._has_stepped:  # and has not only accumulated
+            self._calls_were_watched = True
+            self.draws_random_numbers |= monitor.saw_random_numbers
+
+    def _extend_ranges(self, before: Tensor, after: Tensor) -> None:
+        """Add a step to the rows that `recorded` reads."""
+        rows = self._ranges * 1
+        is_first = ops.equal(self._has_started, 0)
+        start, lowest, highest = (ops.where(is_first, before, rows[k]) for k in range(3))
+        lowest = ops.minimum(lowest, ops.minimum(before, after))
+        highest = ops.maximum(highest, ops.maximum(before, after))
+        longest_step = ops.maximum(rows[3], ops.abs(after - before))
+        self._ranges.assign(ops.stack([start, lowest, highest, longest_step, after]))
+        self._has_started.assign(1)
 
     # For the round, on the host.
 
@@ -153,7 +173,7 @@ class Corrector:
         self._correction.assign(self._flat(corrections))
         self._bearing.assign(bearing / (size or 1.0))
         self._unguarded.assign(float(not size))
-        for each in self._sums, self._totals, self._has_started:
+        for each in self._sums, self._totals, self._ranges, self._has_started:
             each.assign(np.zeros(each.shape, self._dtype))
         self._round_mark = float(1 + secrets.randbits(23))
         self._mark.assign(self._round_mark)
@@ -176,15 +196,22 @@ class Corrector:
             total.reshape(each.shape) for total, each in zip(sums, self.variables, strict=True)
         ]
         ends = list(accumulate(map(len, self._places)))
-        paths = np.stack([values_of(each) for each in (self._starts, self._lasts)])
-        return Recorded(round(steps), guard_factors, shaped, np.split(paths, ends[:-1], axis=1))
+        tables = np.split(values_of(self._ranges).astype(float), ends[:-1], axis=1)
+        ranges = [WeightRange(*table[1:]) for table in tables]
+        if self._optimizer.use_ema:  # Keras's own average lasts as long as the optimiser
+            averages = self._optimizer._model_variables_moving_average
+            for index, variable in enumerate(self.variables):
+                average = averages[self._optimizer._get_variable_index(variable)]
+                ranges[index] = ranges[index].including(sampled(values_of(average)))
+        return Recorded(round(steps), guard_factors, shaped, [table[0] for table in tables], ranges)
 
     def _add_state(self, variables: Sequence[Variable]) -> None:
         self.variables = [v for v in variables if not getattr(v, "overwrite_with_gradient", False)]
         if not self.variables:
             return
         sizes = [math.prod(each.shape) for each in self.variables]
-        self._ends, self._places = list(accumulate(sizes)), list(map(sample_places, sizes))
+        self._ends = list(accumulate(sizes))
+        self._places = [sample_places(size, SAMPLES) for size in sizes]
         self._spans = list(pairwise([0, *self._ends]))
         is_wide = any(dtype_of(each) == "float64" for each in self.variables)
         self._dtype = "float64" if is_wide else "float32"
@@ -198,8 +225,8 @@ class Corrector:
         self._counts = add("counts")  # 1 in a round, and 0 outside it or in `uncorrected()`
         self._sums = add("sums", sum(sizes))
         self._totals = add("totals", 2)  # K and Σ t
-        samples = sum(map(len, self._places))
-        self._starts, self._lasts = add("starts", samples), add("lasts", samples)
+        # The sampled weights: where they started, and then the four fields of a `WeightRange`.
+        self._ranges = add("ranges", 5, sum(map(len, self._places)))
         self._has_started = add("has_started")
         self._mark = add("mark")  # shows that the others are still this round's
         built.add(self)
@@ -234,6 +261,13 @@ class Corrector:
         for piece, array in zip(np.split(flat, self._ends[:-1]), arrays, strict=True):
             piece[:] = 0 if array is None else array.reshape(-1)
         return flat
+
+
+def _foreign_step(optimizer: Any) -> str | None:
+    """The optimiser's name, if some of the code that takes its step comes from outside Keras."""
+    names = "apply", "_backend_apply_gradients", "_backend_update_step", "update_step"
+    modules = (getattr(type(optimizer), name).__module__ for name in names)
+    return None if all(name.startswith("keras.") for name in modules) else type(optimizer).__name__
 
 
 def dtype_of(variable: Variable) -> str:

@@ -13,11 +13,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._core.algorithm import Arrays, NDArray, as_held, cast_like, sample
+from .._core.algorithm import Arrays, NDArray, as_held, cast_like
 from .._core.errors import ScaffoldError
-from .._site import notices, pause
+from .._site import noise, notices, pause
 from .._site.index import Index
-from .._site.path import Path
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector, Recorded, Variable, built, current_round, dtype_of, values_of
 
@@ -31,13 +30,14 @@ class _Trained:
     variable: Variable
     total: NDArray
     steps: int
-    paths: list[NDArray] = field(default_factory=list)  # one for each optimiser
-    is_averaged: bool = False  # by Keras itself, under `use_ema`
+    starts: list[NDArray] = field(default_factory=list)  # one for each optimiser
+    ranges: list[noise.WeightRange] = field(default_factory=list)  # likewise
 
-    def ends_at(self, returned: NDArray) -> bool:
-        """Whether the returned array is what one of its optimisers left, or plainly harmless."""
-        paths = [Path(before=each[:1], after=each[1:]) for each in self.paths]
-        return self.is_averaged or any(not p.is_finite or p.ends_at(returned) for p in paths)
+    def whole_range(self) -> noise.WeightRange:
+        *others, whole = self.ranges
+        for other in others:
+            whole = whole.including(other.lowest).including(other.highest)
+        return whole
 
 
 class KerasMatcher:
@@ -99,7 +99,9 @@ class KerasMatcher:
             )
         for corrector, _ in self._recorded:
             if name := corrector.foreign_step:
-                correction.foreign_step(name, interferes=bool(corrector.interferes))
+                if corrector.draws_random_numbers and correction.refuses_noise:
+                    raise noise.random_step(name)
+                correction.remark(notices.foreign_step(name))
         steps = sum(recorded.steps for _, recorded in self._recorded)
         guard_factor = min(
             sum(recorded.guard_factors for _, recorded in self._recorded) / steps, 1.0
@@ -115,6 +117,7 @@ class KerasMatcher:
             },
             end={name: returned[name] for name in trained},
             guard_factor=guard_factor if correction.guard else None,
+            ranges={k: correction.widened(k, each.whole_range()) for k, each in trained.items()},
             adaptive=any(corrector.is_adaptive for corrector, _ in self._recorded),
         )
 
@@ -141,7 +144,11 @@ class KerasMatcher:
             by_shape[model[name].shape].append(name)
 
         def by_values(variable: Variable) -> list[str]:
-            return self._starting_as(variable, sample(values_of(variable))) if may_be_loaded else []
+            return (
+                self._starting_as(variable, noise.sampled(values_of(variable)))
+                if may_be_loaded
+                else []
+            )
 
         def by_last_name(variable: Variable) -> list[str]:
             name = getattr(variable, _LAST_NAME, None)
@@ -171,7 +178,7 @@ class KerasMatcher:
         for each, equals in sorted(zip(trained, found, strict=True), key=lambda pair: not pair[1]):
             variable, given = each.variable, self._given[id(each.variable)]
             ends = equals.names if equals else {}
-            starts = [k for path in each.paths for k in self._starting_as(variable, path[0])]
+            starts = [k for start in each.starts for k in self._starting_as(variable, start)]
             free = [name for name in starts if name not in named]
             candidates = [name for name in free if name in ends] or free
             name = given if given in candidates else next(iter(candidates), None)
@@ -181,20 +188,20 @@ class KerasMatcher:
             setattr(variable, _LAST_NAME, name)
             if name is not None:
                 named[name] = each
-                if not each.ends_at(returned[name]):
-                    self._correction.note(notices.ALTERED)
         return named
 
     def _trained(self) -> list[_Trained]:
         found: dict[int, _Trained] = {}
         for corrector, recorded in self._recorded:
-            parts = zip(corrector.variables, recorded.sums, recorded.paths, strict=True)
-            for variable, total, path in parts:
+            parts = zip(
+                corrector.variables, recorded.sums, recorded.starts, recorded.ranges, strict=True
+            )
+            for variable, total, start, weight_range in parts:
                 each = found.setdefault(id(variable), _Trained(variable, np.zeros_like(total), 0))
                 each.total += total
                 each.steps += recorded.steps
-                each.paths.append(path)
-                each.is_averaged |= corrector.keeps_an_average
+                each.starts.append(start)
+                each.ranges.append(weight_range)
         return list(found.values())
 
     def _check(self, given: str | None, name: str | None) -> None:

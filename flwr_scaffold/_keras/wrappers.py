@@ -6,6 +6,8 @@ from typing import Any
 
 from .corrector import PREFIX, Corrector, Variable
 
+_SAVED_BY_EARLY_RELEASES = 10  # variables of ours, which come after the optimiser's own
+
 
 def correct(optimizer: Any) -> None:
     """Attach a `Corrector` to each optimiser in this one that updates variables itself."""
@@ -46,8 +48,9 @@ def _save(optimizer: Any, store: Any) -> None:
 
 
 def _load(optimizer: Any, load_all: Any, store: Any) -> None:
-    if len(store.keys()) != len(variables := _theirs(optimizer)):
-        load_all(store)  # Keras warns, unless the file is of a release that saved ours too
+    variables = _theirs(optimizer)
+    if len(store.keys()) - len(variables) not in (0, _SAVED_BY_EARLY_RELEASES):
+        load_all(store)  # Keras warns that the file does not fit
         return
     for index, variable in enumerate(variables):
         variable.assign(store[str(index)])

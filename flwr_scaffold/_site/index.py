@@ -8,6 +8,7 @@ import numpy as np
 
 from .._core.algorithm import Arrays, NDArray, as_held, sample
 from .._core.storage import fingerprint
+from .noise import SAMPLES
 
 _MOST_DECAY = 0.1  # the share of its weights that a wrapper's decay may take before a first step
 _MOST_DECAY_OF_A_SCALAR = 0.02  # for any two numbers are multiples of each other
@@ -49,7 +50,7 @@ class Index:
         return (self.equal_to(values, dtype) or shelf.nearest(values)) if shelf else None
 
     def sampled_as(self, values: NDArray, shape: tuple[int, ...], dtype: str) -> list[str]:
-        """As `equal_to`, where only a `sample` of the parameter is known."""
+        """As `equal_to`, where only the parameter's `sampled` weights are known."""
         shelf = self._shelf(shape, dtype)
         return shelf.by_sample.get(_key(values), []) if shelf else []
 
@@ -78,7 +79,7 @@ class _Shelf:
     def by_sample(self) -> dict[bytes, list[str]]:
         found = defaultdict(list)
         for name, array in self._arrays.items():
-            found[_key(as_held(sample(array), self._dtype))].append(name)
+            found[_key(as_held(sample(array, SAMPLES), self._dtype))].append(name)
         return found
 
     def nearest(self, values: NDArray) -> Equals | None:

@@ -1,28 +1,18 @@
 """What a site knows about its handler and cannot put right, in words that fit every reading.
 
-A notice travels in the reply, and the server logs it once. One about privacy is also logged at the
-site, before the reply leaves.
+A notice travels in the reply, and the server logs it once.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._core.algorithm import Arrays, sample
-from .._core.errors import listed, logger
-
-_UNPROTECTED = (
-    "the control is not protected, since the server also gets the mean of the raw gradients. Clip "
-    "and noise the gradients before the optimiser gets them, as Opacus does."
-)
+from .._core.errors import listed
 
 UNDONE = (
     "The loop takes optimiser steps and then undoes them. Their gradients are in the site's "
     "control, which leads to another optimum. Put such steps inside `with uncorrected():`."
-)
-ALTERED = (
-    "The returned weights are not those that the last corrected step left. An average or an "
-    f"earlier best model is fine. If it is clipping or noise, {_UNPROTECTED}"
 )
 MOVING_MASK = (
     "The weights that have a gradient change from round to round, as under a moving mask. A "
@@ -47,13 +37,6 @@ def foreign_step(optimizer: str) -> str:
     return f"{optimizer} has a step of its own. What that does inside is not in the control."
 
 
-def interfering_step(optimizer: str) -> str:
-    return (
-        f"{optimizer} has a step of its own, which changed the gradient or drew random numbers. "
-        f"If that is for privacy, {_UNPROTECTED}"
-    )
-
-
 def changed_before_a_step(names: Sequence[str]) -> str:
     return (
         f"{listed(names)} took steps with no correction, having been changed or copied "
@@ -68,13 +51,6 @@ def corrected_in_vain(name: str) -> str:
         "handler returned. If it belongs to a personal copy, train that inside "
         "`with uncorrected():`."
     )
-
-
-def tell(notices: Iterable[str], told: Collection[str], site: str, *, every: bool = False) -> None:
-    """Log at the site the notices about privacy, or `every` one, but for those `told` before."""
-    for notice in notices:
-        if notice not in told and (every or notice.endswith(_UNPROTECTED)):
-            logger.warning("Site %r: %s", site, notice)
 
 
 def mask_has_moved(old: Arrays, new: Arrays) -> bool:

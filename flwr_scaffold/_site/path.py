@@ -1,10 +1,13 @@
-"""What a few sampled weights tell about a loop: undone steps, and changes after the last one."""
+"""What a few sampled weights tell about a loop: their range, undone steps, and noise."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.algorithm import NDArray, sample
+from .._core.algorithm import NDArray
+from .noise import ROUNDING, WeightRange, step_margin
+
+_JUMPS_LOOKED_AT = 16  # later on, the range is so wide that noise seldom leaves it
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,20 @@ class Path:
         further = (restored < np.minimum(start, undone)) | (restored > np.maximum(start, undone))
         return bool(further.any() or np.unique(restored[restored != undone]).size > 2)
 
-    def ends_at(self, returned: NDArray) -> bool:
-        """Whether the returned array is what the last step left, or plainly harmless.
+    def weight_range(self) -> WeightRange:
+        rows, steps = np.concatenate([self.before, self.after]), np.abs(self.after - self.before)
+        return WeightRange(rows.min(0), rows.max(0), steps.max(0), self.after[-1])
 
-        Those are a rounding, a mask, a clamp, a common factor, and where an earlier step began.
+    def has_noise_between_steps(self) -> bool:
+        """Whether the loop keeps moving the weights out of the range that they have had so far.
+
+        A projection may do that once, to weights that did not start where it wants them.
         """
-        last, now = self.after[-1], sample(returned).astype(float)
-        has_16_bits = not (now.astype(np.float32).view(np.uint32) & 0x1FFF).any()
-        rounding = np.abs(last) * (2.0**-7 if has_16_bits else 2.0**-21) + 2.0**-24 * has_16_bits
-        changed = (np.abs(now - last) > rounding) & (now != 0) & (self.before != now).all(0)
-        if not changed.any():
-            return True
-        for bound, is_beyond in (returned.min(), last < now), (returned.max(), last > now):
-            if np.count_nonzero(returned == bound) > 1:
-                changed &= ~(is_beyond & (now == bound))
-        # One number is a multiple of any other, unless the loop scales it between steps too.
-        is_telling = last.size > 1 or (self.before[1:] != self.after[:-1]).any()
-        factor = now @ last / (last @ last or 1.0)
-        is_scaled = is_telling and (np.abs(now - factor * last) <= 2 * rounding).all()
-        return bool(is_scaled or not changed.any())
+        before, after = self.before, self.after
+        jumps = np.flatnonzero((before[1:] != after[:-1]).any(1))[:_JUMPS_LOOKED_AT]
+        lowest = np.minimum.accumulate(np.minimum(before, after).clip(max=0))[jumps]
+        highest = np.maximum.accumulate(np.maximum(before, after).clip(min=0))[jumps]
+        moved = before[jumps + 1]
+        margin = step_margin(np.abs(after - before).max(0)) + ROUNDING * np.abs(moved)
+        leaves = ((moved < lowest - margin) | (moved > highest + margin)).any(1)
+        return bool(leaves.sum() > max(1, len(jumps) / 2))

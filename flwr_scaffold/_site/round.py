@@ -20,7 +20,6 @@ from .._core.algorithm import (
 from .._core.errors import ScaffoldError
 from .._core.messages import MOST_WARNINGS, Source, TrainInstruction, TrainReply
 from .._core.storage import digest
-from . import notices
 from .state import SiteState, Store, load_state, save_state
 from .trace import Trace
 from .training import Correction, LocalResult
@@ -30,7 +29,13 @@ class SiteRound:
     """One instruction at a site: `correction` for the local steps, and then their `reply`."""
 
     def __init__(
-        self, instruction: TrainInstruction, store: Store, anchors: str, steps: int | None
+        self,
+        instruction: TrainInstruction,
+        store: Store,
+        anchors: str,
+        steps: int | None,
+        *,
+        send_raw_gradients: bool,
     ) -> None:
         """`steps` is K, if it is known ahead."""
         self._instruction, self._store = instruction, store
@@ -39,7 +44,6 @@ class SiteRound:
         state = load_state(store) if controls else None
         # c_i is the control that the server has counted, which the site may no longer hold.
         self._source, control = _choose_control(instruction, state)
-        self._told = state._told if state else []
         self._lag = _lag(state, x) if self._source == "own" and anchors != "off" else None
         # Every local step adds c − c_i to its gradient.
         mean = instruction.decoded_control()
@@ -49,6 +53,8 @@ class SiteRound:
             control=control,
             enabled=controls,
             guard=instruction.guard,
+            refuses_noise=controls and not send_raw_gradients,
+            last_returned=state._returned if state else {},
             keeps_anchors=controls and anchors != "off",
             trace=start_trace(store, anchors, mean or x, steps, state) if controls else None,
         )
@@ -60,7 +66,6 @@ class SiteRound:
         # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
         gradient = training.mean_gradient
         old = starting_control(correction.control, correction.global_control, gradient)
-        notices.tell(correction.notices, self._told, self._store.site)
         step_sums, gap = _derivable(training, old, correction.global_control)
         delta = {name: np.subtract(each, old[name], out=each) for name, each in gradient.items()}
         # The site keeps what the server will compute from the delta as sent (L5).
@@ -90,7 +95,7 @@ class SiteRound:
             _anchors=training.anchors,
             _trace=self.correction.trace,
             _previous=self._instruction.version,
-            _told=list(dict.fromkeys([*self.correction.notices, *self._told]))[:MOST_WARNINGS],
+            _returned=training.returned_samples(),
         )
         return not control or save_state(self._store, state)
 

@@ -11,10 +11,9 @@ import numpy as np
 
 from .._core import contribution
 from .._core.algorithm import Arrays, NDArray, aged, control_dtype, resting, squared_norm, too_old
-from .._core.errors import ScaffoldError
+from .._core.errors import ScaffoldError, logger
 from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
 from .._core.storage import fingerprint
-from . import notices
 from .state import Store
 from .training import Correction, LocalResult
 
@@ -25,7 +24,9 @@ _NOTHING: dict[str, Any] = {"weight": 0.0, "norm": 0.0, "trained": []}
 class SecureRound:
     """One instruction at a site: `correction` for the local steps, then its `part` in the sum."""
 
-    def __init__(self, instruction: SecureInstruction, store: Store) -> None:
+    def __init__(
+        self, instruction: SecureInstruction, store: Store, *, send_raw_gradients: bool
+    ) -> None:
         self._instruction, self._store = instruction, store
         self._counted, self._metadata, self._free_slot = _find(store, instruction.version)
         if self._metadata is _NOTHING and instruction.controls and not instruction.afresh:
@@ -40,6 +41,8 @@ class SecureRound:
             },
             enabled=instruction.controls,
             guard=instruction.guard,
+            refuses_noise=instruction.controls and not send_raw_gradients,
+            last_returned=self._metadata.get("returned", {}),
         )
 
     def part(self, training: LocalResult, metrics: dict[str, Any]) -> tuple[NDArray, str]:
@@ -91,8 +94,9 @@ class SecureRound:
             metrics=[examples * value for each in numbers.values() for value in each.flat],
             peaks={key: float(np.abs(array).max(initial=0)) for key, array in arrays.items()},
         )
-        told = self._metadata.get("told", [])
-        notices.tell(self.correction.notices, told, self._store.site, every=True)
+        for notice in self.correction.notices:  # the server gets none of them
+            if notice not in self._metadata.get("told", []):
+                logger.warning("Site %r: %s", self._store.site, notice)
         vector = contribution.encode(part, instruction.ranges)
         if instruction.controls:
             kept = {
@@ -102,6 +106,7 @@ class SecureRound:
                 "trained": [*gradient, *rests],
                 "rests": rests,
                 "told": self.correction.notices,
+                "returned": training.returned_samples(),
             }
             self._store.write(self._free_slot, {"control": after}, json.dumps(kept))
         return vector, json.dumps([(name, each.shape) for name, each in numbers.items()])

@@ -5,7 +5,7 @@ It need not be reliable: the server has the control, and repairs a site that los
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +50,7 @@ class SiteState:
     _anchors: AnchorSummary
     _trace: Trace | None
     _previous: str = ""  # the version of the control that this one has replaced
-    _told: Sequence[str] = ()  # the notices that the site has logged
+    _returned: dict[str, list[float]] = field(default_factory=dict)  # a few of the weights sent
 
     @cached_property
     def mean_anchor(self) -> Arrays:
@@ -106,7 +106,7 @@ def load_state(store: Store) -> SiteState | None:
             _anchors=AnchorSummary(start, groups.get("offset", {}), metadata["spread"]),
             _trace=trace,
             _previous=metadata.get("previous", ""),
-            _told=metadata.get("told", []),
+            _returned=metadata.get("returned", {}),
         )
     except (ScaffoldError, KeyError, TypeError, ValueError) as error:
         logger.warning("Site %r cannot read its state, and will be repaired: %s", store.site, error)
@@ -126,7 +126,7 @@ def save_state(store: Store, state: SiteState) -> bool:
         "trace": trace and trace.folder.name,
         "aliases": trace.aliases if trace else {},
         "previous": state._previous,
-        "told": state._told,
+        "returned": state._returned,
     }
     groups = {"control": state.control, "start": anchors.start, "offset": anchors.offset}
     try:

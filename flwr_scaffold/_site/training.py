@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._core.algorithm import Arrays, NDArray, squared_norm
-from . import notices
+from . import noise, notices
 from .state import AnchorSummary
 from .trace import Trace
 
@@ -21,6 +21,8 @@ class Correction:
     control: Arrays  # the site's own c_i, in the order in which it trained them
     enabled: bool  # false with controls=False
     guard: bool
+    refuses_noise: bool = False  # false with send_raw_gradients=True
+    last_returned: dict[str, list[float]] = field(default_factory=dict)  # `sampled`, by array
     keeps_anchors: bool = False
     trace: Trace | None = None
     notices: list[str] = field(default_factory=list)  # see `notices`
@@ -32,17 +34,17 @@ class Correction:
         if self.enabled and notice not in self.notices:
             self.notices.append(notice)
 
-    def foreign_step(self, optimizer: str, *, interferes: bool) -> None:
-        """Say that a step is not the library's own, and if it changed γ or drew random numbers."""
-        if interferes:
-            self.note(notices.interfering_step(optimizer))
-        else:
-            self.remark(notices.foreign_step(optimizer))
-
     def look_over(self, training: "LocalResult") -> None:
         """Note what the result shows of the loop, whichever library has trained."""
+        if self.refuses_noise:
+            noise.refuse_outside(training.ranges, training.end)
         if notices.mask_has_moved(self.control, training.mean_gradient):
             self.note(notices.MOVING_MASK)
+
+    def widened(self, name: str, weight_range: noise.WeightRange) -> noise.WeightRange:
+        """A range with x in it, and with the last round's y, as an average may outlast a round."""
+        earlier = np.array(self.last_returned.get(name, 0.0))
+        return weight_range.including(noise.sampled(self.model[name])).including(earlier)
 
     def remark(self, remark: str) -> None:
         """As `note`, for what is no cause for a warning."""
@@ -99,3 +101,9 @@ class LocalResult:
     guard_factor: float | None = None  # the guard's mean t
     adaptive: bool = False  # the optimiser is Adam, or scales each weight's step as Adam does
     anchors: AnchorSummary = field(default_factory=AnchorSummary)
+    ranges: dict[str, noise.WeightRange] = field(default_factory=dict)  # of some trained arrays
+
+    def returned_samples(self) -> dict[str, list[float]]:
+        """The next round's `Correction.last_returned`."""
+        samples = {name: noise.sampled(self.end[name]) for name in self.ranges}
+        return {name: row.tolist() for name, row in samples.items() if np.isfinite(row).all()}

@@ -9,16 +9,16 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from .._core.algorithm import Arrays, squared_norm
+from .._core.algorithm import squared_norm
 from .._core.errors import ScaffoldError
 from .._site import notices
+from .._site.noise import WeightRange
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
 from .group import Group, Pool, Tracked
-from .optimizers import is_adaptive, is_schedule_free, parameters_of, plain_sgd_rates
-from .probe import Probe
+from .optimizers import is_adaptive, parameters_of, plain_sgd_rates
+from .probe import Probe, worth_probing
 from .tensors import Count, beside, clipped, to_array, to_arrays, total
-from .witness import Witness
 
 _MARK = "_scaffold_corrected"
 
@@ -35,8 +35,8 @@ class Corrector:
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
         self._guard_factors: Count = 0.0
         self._guarded_steps: Count = 0.0
-        self._probes: list[Probe] = []  # of the step under way
-        self._ends_unseen = False  # an uncorrected step, or the library's own average, comes last
+        self._probes: dict[int, Probe] = {}  # by the parameter's id
+        self._probing: list[Probe] = []  # those of the step under way
         self._in_backward = self._adaptive = False
         self._token = object()  # tells this round's marks from older ones
 
@@ -48,9 +48,17 @@ class Corrector:
         """Return whether the optimiser trains any of the global model."""
         own = parameters_of(optimizer)
         parameters = [each for each in own if not self._is_corrected(each, optimizer)]
-        self._probes = []
+        is_ours = self._correct(optimizer, parameters, taken) or len(parameters) < len(own)
+        self._probing = self._probes_of(own) if is_ours else []
+        for probe in self._probing:
+            probe.look()
+        return is_ours
+
+    def _correct(
+        self, optimizer: Optimizer, parameters: list[torch.Tensor], taken: torch.Tensor | None
+    ) -> bool:
         if all(parameter.grad is None for parameter in parameters):
-            return len(parameters) < len(own)
+            return False
         if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
             groups = self._groups[key] = self._make_groups(optimizer, parameters)
             self._adaptive |= bool(groups) and is_adaptive(optimizer)
@@ -61,9 +69,6 @@ class Corrector:
             group.count = total([group.count, count])
         if not self._correction.enabled:
             return True
-        self._probes = [probe for group in groups for probe in group.probes]
-        for probe in self._probes:
-            probe.look()
         gradients = [group.gradients() for group in groups]
         self._record(groups, gradients, taken)
         guard_factor = self._guard_factor(groups, count)
@@ -74,19 +79,18 @@ class Corrector:
                 vars(gradient)[_MARK] = mark
         return True
 
-    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
-        for probe in self._probes:
+    def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
+        for probe in self._probing:
             probe.look()
-        self._ends_unseen = is_schedule_free(optimizer)
         self._in_backward |= torch._C._current_graph_task_id() != -1
-        if witness:
-            name = type(optimizer).__name__
-            self._correction.foreign_step(name, interferes=witness.saw_interference())
+        if is_foreign:
+            self._correction.remark(notices.foreign_step(type(optimizer).__name__))
 
-    def uncorrected_step(self) -> None:
-        self._ends_unseen = True
+    def around_uncorrected_step(self, optimizer: Optimizer) -> None:
+        for probe in self._probes_of(parameters_of(optimizer)):
+            probe.look(corrected=False)
 
-    def result(self, names: dict[Tracked, str], returned: Arrays) -> LocalResult:
+    def result(self, names: dict[Tracked, str]) -> LocalResult:
         """All but the model, for the parameters in `names` and under those names."""
         counts: dict[Tracked, float] = defaultdict(float)
         for group in (group for groups in self._groups.values() for group in groups):
@@ -109,7 +113,7 @@ class Corrector:
         if guarded := float(self._guarded_steps):
             result.guard_factor = min(float(self._guard_factors) / guarded, 1.0)
         result.anchors = _summary(stepped, counts)
-        self._inspect(stepped, returned)
+        result.ranges = self._inspect(stepped)
         if self._in_backward and len({counts[each] for each in stepped.values()}) > 1:
             self._correction.note(notices.UNEVEN_BACKWARD)
         return result
@@ -118,8 +122,10 @@ class Corrector:
         """Let go of the model and the sums, which reference cycles would keep."""
         for each in self.tracked:
             each.pool.tracked.clear()
-            each.pool.probes.clear()
-        self._known, self._groups, self._probes = {}, {}, []
+        self._known, self._groups, self._probes, self._probing = {}, {}, {}, []
+
+    def _probes_of(self, parameters: list[torch.Tensor]) -> list[Probe]:
+        return list(filter(None, map(self._probes.get, map(id, parameters))))
 
     def _is_corrected(self, parameter: torch.Tensor, optimizer: Optimizer) -> bool:
         """Whether the gradient has its correction from another optimiser of this parameter."""
@@ -135,17 +141,16 @@ class Corrector:
             )
         return bool(corrected_by != id(optimizer))
 
-    def _inspect(self, stepped: dict[str, Tracked], returned: Arrays) -> None:
-        """Note what the sampled weights show of the loop."""
-        for name, each in stepped.items():
-            if not (probe := each.pool.probes.get(each)):
-                continue
-            if not (path := probe.path()).is_finite:  # the server says that it has diverged
-                continue
-            if path.has_undone_steps():
-                self._correction.note(notices.UNDONE)
-            if not self._ends_unseen and not path.ends_at(returned[name]):
-                self._correction.note(notices.ALTERED)
+    def _inspect(self, stepped: dict[str, Tracked]) -> dict[str, WeightRange]:
+        """Return the probed weights' ranges, and warn of steps that were undone."""
+        ranges, correction = {}, self._correction
+        for name, tracked in stepped.items():
+            if probe := self._probes.get(id(tracked.parameter)):
+                found, undone = probe.inspect(name, refuses_noise=correction.refuses_noise)
+                ranges[name] = correction.widened(name, found)
+                if undone:
+                    correction.note(notices.UNDONE)
+        return ranges
 
     def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
         """Lay out a new set of parameters. A trainer may move the model until its first step."""
@@ -158,6 +163,8 @@ class Corrector:
         for names in new.values():
             pool = Pool(names, plain_sgd_rates(optimizer), self._correction)
             self._known |= {each.parameter: each for each in pool.tracked}
+            if self._correction.enabled:
+                self._probes |= {id(weight): Probe(weight) for weight in worth_probing(list(names))}
         alike = defaultdict(list)
         for parameter in parameters:
             if tracked := self._known[parameter]:

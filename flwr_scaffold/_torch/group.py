@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from .._site.training import Correction
-from .probe import Probe
 from .tensors import Count, assign, dot, flat_zeros, laid_out_like, wide
 
 
@@ -50,9 +49,6 @@ class Pool:
         for each in self.tracked:
             if each.name in correction.control and (array := correction.of(each.name)).any():
                 each.correction = laid_out_like(each.parameter, array)
-        # The first and the last, as one of them may be resting, or stuck at a bound.
-        ends = dict.fromkeys([self.tracked[0], self.tracked[-1]] if correction.enabled else [])
-        self.probes = {each: Probe(each.parameter) for each in ends if each.parameter.numel()}
         if correction.keeps_anchors:
             self._keep_anchors(correction)
         if correction.guard:
@@ -93,7 +89,6 @@ class Group:
         self.tracked = tracked
         self.count: Count = 0.0
         self.pools = list(dict.fromkeys(each.pool for each in tracked))
-        self.probes = [each.pool.probes[each] for each in tracked if each in each.pool.probes]
         self.squared_control = correction.squared_control(each.name for each in tracked)
         self._parameters = [each.parameter for each in tracked]
         self._draws = [each.draws for each in tracked]

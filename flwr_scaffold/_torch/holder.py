@@ -1,7 +1,7 @@
 """A pass over the data that leaves the model where it is, and gives its mean gradient."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
@@ -9,16 +9,24 @@ from torch.optim import Optimizer
 
 from .._core.algorithm import Arrays
 from .._core.errors import logger
+from .._site.noise import WeightRange
 from .corrector import never_stepped
 from .hooks import intercept
+from .optimizers import held_by, is_foreign
+from .probe import Probe, worth_probing
+from .snapshot import Snapshot
 from .tensors import Count, Parameters, to_arrays, wide
-from .witness import Witness
 
 
 class Holder:
-    """Takes the gradients away from the optimiser, so that it changes nothing."""
+    """Sums the gradients, and hides them from each step so that it changes nothing."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: Parameters, snapshots: dict[Optimizer, Snapshot]) -> None:
+        """An optimiser with a snapshot takes its steps, which are then undone."""
+        self._snapshots = snapshots
+        probed = set(worth_probing(list(parameters.values())))
+        self._probes = {name: Probe(p) for name, p in parameters.items() if p in probed}
+        self._hidden: dict[torch.Tensor, torch.Tensor | None] = {}
         self.weight = 1.0  # of the next gradient in the mean
         self.count: Count = 0.0
         self._parameters = parameters
@@ -33,15 +41,32 @@ class Holder:
             ]
             torch._foreach_add_(self._sums, gradients, alpha=self.weight)
             self.count += self.weight * (1 if taken is None else taken)
-        for parameter in parameters:
-            parameter.grad = None
+        for probe in self._probes.values():
+            probe.look()
+        if optimizer not in self._snapshots:
+            self._hidden = {parameter: parameter.grad for parameter in parameters}
+            for parameter in parameters:
+                parameter.grad = None
         return True
 
-    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
-        """A step that is given no gradient shows nothing."""
+    def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
+        if snapshot := self._snapshots.get(optimizer):
+            snapshot.restore_weights()
+        while self._hidden:
+            parameter, gradient = self._hidden.popitem()
+            parameter.grad = gradient
+        for probe in self._probes.values():
+            probe.look()
 
-    def uncorrected_step(self) -> None:
+    def around_uncorrected_step(self, optimizer: Optimizer) -> None:
         """Such a step is taken as usual, and `hold` puts the model back at its end."""
+        for probe in self._probes.values():
+            probe.look(corrected=False)
+
+    def ranges(self) -> dict[str, WeightRange]:
+        """Where the probed weights have been. It raises if there was noise between the steps."""
+        probes = self._probes.items()
+        return {name: probe.inspect(name, refuses_noise=True)[0] for name, probe in probes}
 
     def result(self) -> Arrays:
         if not self.count:
@@ -50,10 +75,20 @@ class Holder:
 
 
 @contextmanager
-def hold(model: nn.Module, optimizer: Optimizer, trained: Parameters) -> Iterator[Holder]:
+def hold(
+    model: nn.Module, optimizer: Optimizer, trained: Parameters, *, refuses_noise: bool
+) -> Iterator[Holder]:
     """A block in which the optimiser's steps change nothing, and their gradients are summed."""
-    holder = Holder(trained)
-    with _untouched(model, trained), _same_rates(optimizer), intercept(optimizer, holder):
+    # A step that gets no gradient may draw no noise either. So a foreign one has to be taken.
+    watched = (held_by(optimizer) or [optimizer]) if refuses_noise else []
+    snapshots = {inner: Snapshot(inner) for inner in watched if is_foreign(inner, 0)}
+    holder = Holder(trained, snapshots)
+    with ExitStack() as stack:
+        for snapshot in snapshots.values():
+            stack.callback(snapshot.restore)
+        stack.enter_context(_untouched(model, trained))
+        stack.enter_context(_same_rates(optimizer))
+        stack.enter_context(intercept(optimizer, holder, refuses_noise=refuses_noise))
         yield holder
 
 

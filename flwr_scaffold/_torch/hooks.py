@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,10 +21,11 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from .._core.errors import ScaffoldError
+from .._site import noise
+from .._site.monitor import StepMonitor
 from .._site.pause import is_paused
 from .optimizers import check_kind, hands_on, held_by, hook_parent, is_foreign, parameters_of
 from .tensors import flat_zeros
-from .witness import Witness
 
 
 class Listener(Protocol):
@@ -37,15 +38,15 @@ class Listener(Protocol):
         on the host would make a GPU wait.
         """
 
-    def after_step(self, optimizer: Optimizer, witness: Witness | None) -> None:
-        """The step is over. The first of each kind that is not torch's own has had a witness."""
+    def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
+        """The step is over. It is foreign if its code is not torch's own."""
 
-    def uncorrected_step(self) -> None:
-        """A step is about to be taken inside `uncorrected()`."""
+    def around_uncorrected_step(self, optimizer: Optimizer) -> None:
+        """A step inside `uncorrected()` is about to be taken, or is just over."""
 
 
 @contextmanager
-def intercept(optimizer: Optimizer, listener: Listener) -> Iterator[None]:
+def intercept(optimizer: Optimizer, listener: Listener, *, refuses_noise: bool) -> Iterator[None]:
     """The steps of one optimiser, or of one that it holds. No other may step its parameters."""
     ours, family = set(parameters_of(optimizer)), [optimizer, *held_by(optimizer)]
 
@@ -61,14 +62,18 @@ def intercept(optimizer: Optimizer, listener: Listener) -> Iterator[None]:
             )
         return shares and hooks.is_paused
 
-    hooks = _Hooks(listener, is_ours, lambda _: None, strict=True)
+    hooks = _Hooks(listener, is_ours, lambda _: None, strict=True, refuses_noise=refuses_noise)
     with hooks.installed():
         yield
 
 
 @contextmanager
 def intercept_all(
-    listener: Listener, before_uncorrected: Callable[[Optimizer], None], *, strict: bool
+    listener: Listener,
+    before_uncorrected: Callable[[Optimizer], None],
+    *,
+    strict: bool,
+    refuses_noise: bool,
 ) -> Iterator[None]:
     """The steps of every optimiser in this thread. Unless `strict`, no kind of step is refused."""
     thread = threading.get_ident()
@@ -79,7 +84,9 @@ def intercept_all(
             "Dummy"
         )
 
-    with _Hooks(listener, is_ours, before_uncorrected, strict=strict).installed():
+    with _Hooks(
+        listener, is_ours, before_uncorrected, strict=strict, refuses_noise=refuses_noise
+    ).installed():
         yield
 
 
@@ -90,10 +97,16 @@ class _Call:
     optimizer: Optimizer
     level: int  # how many of the same optimiser's calls it is inside
     thread: int
+    is_foreign: bool
+    has_closure: bool
     is_innermost: bool = False  # this is the call in which we look
     gradients_seen: int = 0
     concerns_us: bool = False
-    witness: Witness | None = None
+
+    @property
+    def must_not_draw(self) -> bool:
+        """A wrapper may run its closure after the inner step, and dropout in there is no noise."""
+        return self.is_foreign and (self.is_innermost or not self.has_closure)
 
 
 class _Hooks:
@@ -106,6 +119,7 @@ class _Hooks:
         before_uncorrected: Callable[[Optimizer], None],
         *,
         strict: bool,
+        refuses_noise: bool,
     ) -> None:
         self._listener, self._is_ours, self._strict = listener, is_ours, strict
         self._before_uncorrected, self._thread = before_uncorrected, threading.get_ident()
@@ -113,6 +127,10 @@ class _Hooks:
         self._failure: ScaffoldError | None = None
         self._looks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
         self._kinds_seen: set[type] = set()
+        self._refuses_noise = refuses_noise
+        self._monitors: dict[type, StepMonitor] = {}  # one for each kind of foreign step
+        self._watching: dict[Optimizer, StepMonitor] = {}  # those of the step under way
+        self._watching_calls = ExitStack()
 
     @property
     def is_paused(self) -> bool:
@@ -130,6 +148,7 @@ class _Hooks:
             yield
         finally:
             _open.remove(self)
+            self._watching_calls.close()
             for hook in list(self._looks.values()):
                 hook.remove()
         if self._failure:
@@ -140,19 +159,21 @@ class _Hooks:
                 "Let the exception end the round: the site then counts as not selected."
             )
 
-    def fail(self, reason: str) -> ScaffoldError:
-        self._failure = ScaffoldError(reason)
+    def fail(self, reason: str | ScaffoldError) -> ScaffoldError:
+        self._failure = ScaffoldError(str(reason))
         return self._failure
 
-    def enter(self, optimizer: Optimizer) -> None:
+    def enter(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         if not self._is_ours(optimizer):
             return
         if self.is_paused:
             self._before_uncorrected(optimizer)
-            self._listener.uncorrected_step()
+            self._listener.around_uncorrected_step(optimizer)
             return
         level = sum(each.optimizer is optimizer for each in self._calls)
-        call = _Call(optimizer, level, threading.get_ident())
+        call = _Call(
+            optimizer, level, threading.get_ident(), is_foreign(optimizer, level), has_closure
+        )
         if not any(each.is_innermost for each in self._calls):
             call.is_innermost = not hands_on(optimizer, level)
             if call.is_innermost:
@@ -174,8 +195,7 @@ class _Hooks:
         call = self._calls[-1] if self._calls else None
         if self.is_paused or not (call and call.is_innermost and call.optimizer is optimizer):
             return None
-        closure = kwargs.get("closure") or next(filter(_is_closure, args[1:]), None)
-        if closure is None:
+        if (closure := _closure_in(args, kwargs)) is None:
             return self._ready(call)
 
         def wrapped(*given: Any, **named: Any) -> Any:  # the gradients exist once it has run
@@ -198,14 +218,41 @@ class _Hooks:
             if type(optimizer) not in self._kinds_seen:
                 check_kind(optimizer)
                 self._kinds_seen.add(type(optimizer))
-                call.witness = Witness(optimizer) if is_foreign(optimizer, call.level) else None
             if reason := _why_not_countable():
                 raise self.fail(reason)
 
+        if call.concerns_us and self._refuses_noise:
+            self._watch()
+
+    def _watch(self) -> None:
+        """From here on, random numbers come too late to protect the control."""
+        for optimizer in (call.optimizer for call in self._calls if call.must_not_draw):
+            if not (monitor := self._monitors.get(type(optimizer))):
+                monitor = self._monitors[type(optimizer)] = StepMonitor(optimizer)
+                self._watching_calls.enter_context(monitor.watching_calls())
+            monitor.reset()
+            self._watching[optimizer] = monitor
+
+    def _refuse_random_numbers(self, call: _Call) -> None:
+        monitor = self._watching.get(call.optimizer) if call.must_not_draw else None
+        saw_random_numbers = monitor and monitor.saw_random_numbers
+        if not self._calls or saw_random_numbers:
+            self._watching.clear()
+            self._watching_calls.close()
+        if saw_random_numbers:
+            raise self.fail(noise.random_step(type(call.optimizer).__name__))
+
     def leave(self, optimizer: Optimizer) -> None:
-        if self.is_paused or not self._calls or self._calls[-1].optimizer is not optimizer:
+        if self.is_paused:
+            if self._is_ours(optimizer):
+                self._listener.around_uncorrected_step(optimizer)
             return
-        if not (call := self._calls.pop()).is_innermost:
+        if not self._calls or self._calls[-1].optimizer is not optimizer:
+            return
+        call = self._calls.pop()
+        if self._watching:
+            self._refuse_random_numbers(call)
+        if not call.is_innermost:
             return
         seen = call.gradients_seen
         if self._strict and (seen == 0 or (seen > 1 and call.concerns_us)):
@@ -214,16 +261,19 @@ class _Hooks:
                 "SCAFFOLD needs one gradient for each step: use SGD or AdamW."
             )
         if call.concerns_us:
-            self._listener.after_step(optimizer, call.witness)
+            self._listener.after_step(optimizer, is_foreign=call.is_foreign)
 
 
 _open: list[_Hooks] = []
+steps_begun = 0  # by any optimiser in this process
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(optimizer: Optimizer, *_: object) -> None:
+def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    global steps_begun
+    steps_begun += 1
     for hooks in tuple(_open):
-        hooks.enter(optimizer)
+        hooks.enter(optimizer, has_closure=_closure_in(args, kwargs) is not None)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -237,8 +287,10 @@ register_optimizer_step_pre_hook(_enter)
 register_optimizer_step_post_hook(_leave)
 
 
-def _is_closure(argument: object) -> bool:
-    return callable(argument) and not isinstance(argument, torch.nn.Module)
+def _closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The closure among a step's arguments, or None. The first argument is the optimiser."""
+    functions = (arg for arg in args[1:] if callable(arg) and not isinstance(arg, torch.nn.Module))
+    return kwargs.get("closure") or next(functions, None)
 
 
 def _why_not_countable() -> str | None:

@@ -43,7 +43,13 @@ class Matcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with intercept_all(self._corrector, self._glimpse, strict=self._correction.enabled):
+        correction = self._correction
+        with intercept_all(
+            self._corrector,
+            self._glimpse,
+            strict=correction.enabled,
+            refuses_noise=correction.refuses_noise,
+        ):
             yield
 
     def result(self, returned: Arrays) -> LocalResult:
@@ -55,7 +61,7 @@ class Matcher:
         self._note_strangers(index)
         if trace := self._correction.trace:
             trace.aliases = {each.name: name for each, name in names.items() if each.name != name}
-        training = self._corrector.result(names, returned)
+        training = self._corrector.result(names)
         trained = {
             name: dtype_of(each.parameter)
             for each, name in names.items()

@@ -1,7 +1,6 @@
 """What can be told about a torch optimiser by looking at it."""
 
 import inspect
-import sys
 from functools import cache
 from typing import Any
 
@@ -67,11 +66,6 @@ def plain_sgd_rates(optimizer: Optimizer) -> dict[torch.Tensor, float]:
 def held_by(optimizer: Optimizer) -> list[Optimizer]:
     """The optimisers in its attributes, such as SAM's base."""
     return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-
-
-def is_schedule_free(optimizer: Optimizer) -> bool:
-    """Whether that library keeps an average of the weights in the optimiser's state."""
-    return "schedulefree" in sys.modules and any("z" in each for each in optimizer.state.values())
 
 
 def hands_on(optimizer: Optimizer, level: int) -> bool:

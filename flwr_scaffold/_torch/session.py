@@ -9,13 +9,13 @@ from .._core.algorithm import widen
 from .._core.errors import ScaffoldError, logger
 from .._core.messages import EnrolInstruction, Reply, TrainInstruction
 from .._core.storage import fingerprint
-from .._site import enrolment
+from .._site import enrolment, noise
 from .._site.round import SiteRound
 from .._site.state import Store
+from . import hooks
 from .binding import Binding
 from .corrector import Corrector
 from .holder import Holder, hold
-from .hooks import intercept
 from .optimizers import innermost, is_adaptive, is_private
 from .tensors import to_array, to_arrays
 
@@ -31,6 +31,7 @@ class Session:
         optimizer: torch.optim.Optimizer,
         *,
         anchors: str,
+        send_raw_gradients: bool,
         steps: int | None = None,
     ) -> None:
         """Load the global model. `steps` is K, if it is known ahead."""
@@ -38,6 +39,9 @@ class Session:
         self._reply: Reply | None = None  # once the loop has ended
         self._instruction, self._store, self._anchors = instruction, store, anchors
         self._model, self._optimizer, self._steps = model, innermost(optimizer), steps
+        self._send_raw_gradients = send_raw_gradients
+        self._ranges: dict[str, noise.WeightRange] = {}  # that the weights must end in
+        self._steps_begun = 0  # by any optimiser, when the loop ended
         # Under Opacus a first gradient could share its noise with round 1, and cancel it.
         self._init = None
         if isinstance(instruction, EnrolInstruction):
@@ -68,18 +72,30 @@ class Session:
             yield from self._enrol(self._instruction)
         else:
             yield from self._train(self._instruction)
+        self._steps_begun = hooks.steps_begun
 
     def finished(self) -> Reply:
         """The reply, once the loop has ended."""
         if not self._reply:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
+        if hooks.steps_begun == self._steps_begun:  # fine-tuning after the loop is no noise
+            self._refuse_noise()
         return self._reply
 
     def _enrol(self, instruction: EnrolInstruction) -> Iterator[Holder]:
         binding = self._binding
-        with hold(self._model, self._optimizer, binding.trained) as holder:
+        refuses_noise = self._init == "gradient" and not self._send_raw_gradients
+        with hold(
+            self._model, self._optimizer, binding.trained, refuses_noise=refuses_noise
+        ) as holder:
             yield holder
             self._check_frozen_unchanged()
+            if refuses_noise and holder.count:
+                self._ranges = {
+                    name: found.including(noise.sampled(binding.arrays[name]))
+                    for name, found in holder.ranges().items()
+                }
+                self._refuse_noise()
         reply = enrolment.without_control(
             instruction, self._store, binding.layout, whole_model=self._whole_model
         )
@@ -99,22 +115,35 @@ class Session:
     def _train(self, instruction: TrainInstruction) -> Iterator[None]:
         self._check_frozen(instruction)
         binding = self._binding
-        site_round = SiteRound(instruction, self._store, self._anchors, self._steps)
+        site_round = SiteRound(
+            instruction,
+            self._store,
+            self._anchors,
+            self._steps,
+            send_raw_gradients=self._send_raw_gradients,
+        )
         names = {parameter: name for name, parameter in binding.trained.items()}
         corrector = Corrector(site_round.correction, names.get)
-        with site_round.correction.discarding_on_error():
-            with intercept(self._optimizer, corrector):
+        correction = site_round.correction
+        with correction.discarding_on_error():
+            with hooks.intercept(
+                self._optimizer, corrector, refuses_noise=correction.refuses_noise
+            ):
                 yield
             self._check_frozen_unchanged()
             stepped = {each.name: each.parameter for each in corrector.tracked}
-            end = to_arrays(stepped, stepped.values())
-            training = corrector.result({each: each.name for each in corrector.tracked}, end)
-        corrector.release()
-        training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
-        training.end = end
-        training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
-        site_round.correction.look_over(training)
+            training = corrector.result({each: each.name for each in corrector.tracked})
+            corrector.release()
+            training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
+            training.end = to_arrays(stepped, stepped.values())
+            training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
+            correction.look_over(training)
+        self._ranges = training.ranges if correction.refuses_noise else {}
         self._reply = site_round.reply(training)
+
+    def _refuse_noise(self) -> None:
+        weights = {name: to_array(self._binding.trained[name]) for name in self._ranges}
+        noise.refuse_outside(self._ranges, weights)
 
     def _frozen_differs(self) -> bool:
         for name, tensor in self._binding.frozen.items():

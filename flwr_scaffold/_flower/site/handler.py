@@ -58,6 +58,10 @@ def correct_gradients(gradients: Any) -> Any:
 
     Leaves are matched to the model's arrays by name, or else by order, or else by shape. A tree
     that could be matched in two ways is refused.
+
+    **The mean of the gradients that you pass is the site's control, and is sent to the server.**
+    So for privacy, clip them and add noise before this call. Noise that is added later, to the
+    update or to the returned arrays, does not protect them, and the site cannot notice it.
     """
     if not (corrector := _active.get(None)):
         raise ScaffoldError(

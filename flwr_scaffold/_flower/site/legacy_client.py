@@ -62,7 +62,7 @@ class ScaffoldClient(NumPyClient):
         Batches for federated evaluation. The default is the training data, except under Opacus.
     num_examples
         The size of the site's data, which is its weight. The default is to count the loader's.
-    anchors, state_dir
+    anchors, state_dir, send_raw_gradients
         As for ``flwr_scaffold.clientapp.ScaffoldMod``.
     """
 
@@ -80,6 +80,7 @@ class ScaffoldClient(NumPyClient):
         num_examples: int | None = None,
         anchors: Literal["full", "summary", "off"] = "summary",
         state_dir: StateDir = None,
+        send_raw_gradients: bool = False,
     ) -> None:
         if epochs is not None and steps is not None:
             raise ValueError("Give epochs or steps, not both.")
@@ -100,7 +101,7 @@ class ScaffoldClient(NumPyClient):
         self._epochs, self._steps, self._anchors = int(epochs or 1), steps and int(steps), anchors
         self._num_examples = num_examples and int(num_examples)
         self._holder: Holder | None = None  # while the site enrols
-        self._round = 1
+        self._send_raw_gradients, self._round = send_raw_gradients, 1
 
     @property
     def enrolling(self) -> bool:
@@ -140,7 +141,7 @@ class ScaffoldClient(NumPyClient):
         trained = Binding(self.model, self._inner_optimizer, state.control).trained
 
         def full_gradient(anchor: Arrays) -> Arrays:
-            with hold(self.model, self._inner_optimizer, trained) as holder:
+            with hold(self.model, self._inner_optimizer, trained, refuses_noise=False) as holder:
                 for name, parameter in trained.items():
                     assign(parameter, anchor[name])
                 self.model.train()
@@ -169,7 +170,13 @@ class ScaffoldClient(NumPyClient):
         self._round, examples = instruction.round, self._count_examples()
         steps = self._steps or self._epochs * (batches.length(self.train_loader) or 0) or None
         session = Session(
-            instruction, self._store, self.model, self.optimizer, anchors=self._anchors, steps=steps
+            instruction,
+            self._store,
+            self.model,
+            self.optimizer,
+            anchors=self._anchors,
+            send_raw_gradients=self._send_raw_gradients,
+            steps=steps,
         )
         metrics: Scalars = {}
         with session.steps() as holder:

@@ -47,6 +47,10 @@ class ScaffoldMod:
     secure_aggregation
         Give the server nothing but a part in Flower's SecAgg+ sums, and refuse to train otherwise.
         Such a site keeps no anchors.
+    send_raw_gradients
+        Send the control although the handler seems to add noise, to the returned weights or inside
+        a step of its own. The control is the mean gradient before that noise, so by default such
+        a site refuses to reply.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class ScaffoldMod:
         anchors: Literal["full", "summary", "off"] = "summary",
         state_dir: StateDir = None,
         secure_aggregation: bool = False,
+        send_raw_gradients: bool = False,
     ) -> None:
         check_anchors(anchors)
         if secure_aggregation and anchors == "full":
@@ -62,6 +67,7 @@ class ScaffoldMod:
                 'Under secure_aggregation a site keeps no anchors. Drop anchors="full".'
             )
         self._anchors, self._state_dir, self._secure = anchors, state_dir, bool(secure_aggregation)
+        self._send_raw_gradients = send_raw_gradients
 
     def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
         category, _, action = message.metadata.message_type.partition(".")
@@ -85,7 +91,9 @@ class ScaffoldMod:
             reply = enrolment.without_control(instruction, store, None, whole_model=True)
             reply.own_state = own.save()
             return _answer(message, reply, None)
-        site_round = SiteRound(instruction, store, self._anchors, None)
+        site_round = SiteRound(
+            instruction, store, self._anchors, None, send_raw_gradients=self._send_raw_gradients
+        )
         theirs, training = handler.train(
             message, site_round.correction, lambda plain: call_next(plain, context)
         )
@@ -101,7 +109,9 @@ class ScaffoldMod:
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)
         secure_round = SecureRound(
-            instruction, SiteStore(context, self._state_dir, instruction.run_id)
+            instruction,
+            SiteStore(context, self._state_dir, instruction.run_id),
+            send_raw_gradients=self._send_raw_gradients,
         )
         theirs, training = handler.train(
             message, secure_round.correction, lambda plain: call_next(plain, context)
