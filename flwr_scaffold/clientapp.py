@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from flwr.app import Context, Error, Message, MetricRecord
 
+from ._core.messages import EnrolReply
 from ._flower.site.handler import correct_gradients
 from ._flower.site.mod import ScaffoldMod
 from ._flower.site.own_state import OwnState
@@ -75,14 +76,14 @@ class Local:
 
         This stores ``context.state``, so write to that first.
         """
-        reply = self._session.finished()
+        reply = self._session.finished(num_examples)
         if self._own.was_lost:  # the handler may have read it before the block put it back
             if not self.enrolling:
                 return Message(Error(0, self._own.sit_out()), reply_to=self._message)
             self._own.put_back()
         reply.own_state = self._own.save()
         values = {**(metrics or {}), "num-examples": num_examples}
-        if self.enrolling and not self._session.gives_control:
+        if isinstance(reply, EnrolReply) and not reply.init:
             values = {}  # the server has no use for them
         content = packets.Encoder().content(reply)
         content["metrics"] = MetricRecord({name: _plain(value) for name, value in values.items()})

@@ -376,6 +376,20 @@ def test_a_stateless_loop_must_write_the_optimisers_state_back(writes_back):
             federate(fit, ZERO, 1)
 
 
+def test_a_site_with_too_few_batches_to_accumulate_has_nothing_to_train():
+    def fit(site, number, arrays):
+        optimizer = optimizers.SGD(gradient_accumulation_steps=5 + 90 * site)
+        return {"0": fit_q(line(corrected(optimizer)), site, arrays)[0]}, 1
+
+    def spy(message, context, call_next):
+        steps.append(header(reply := call_next(message, context)).get("steps"))
+        return reply
+
+    steps = []
+    train("message", Federation(fedavg_app(fit, mods=[spy, ScaffoldMod()]), 2), ZERO, 1)
+    assert sorted(steps[2:]) == [0, 2]
+
+
 def forgets_the_line(site, number, arrays):
     return fit_q(line("sgd"), site, arrays)
 
@@ -391,10 +405,6 @@ def restores_all_of_the_optimiser(site, number, arrays):
     return fit_q(model, site, arrays)
 
 
-def never_ends_an_accumulation(site, number, arrays):
-    return fit_q(line(corrected(optimizers.SGD(gradient_accumulation_steps=99))), site, arrays)
-
-
 def steps_some_variables(site, number, arrays):
     variables, optimizer = [keras.Variable(arrays[0]), keras.Variable([1.0])], corrected("sgd")
     optimizer.build(variables)
@@ -407,7 +417,6 @@ def steps_some_variables(site, number, arrays):
         (forgets_the_line, r"model.compile\(corrected\(optimizer\)"),
         (forgets_the_weights, "Call set_weights before fit"),
         (restores_all_of_the_optimiser, "overwrote the optimiser's variables"),
-        (never_ends_an_accumulation, "took no step that counts"),
         (steps_some_variables, "compile the model again"),
     ],
 )

@@ -190,11 +190,10 @@ def swallows_an_error(model, optimizer, batch):
 @pytest.mark.parametrize(
     ("make_optimizer", "loop", "words"),
     [
-        (sgd, lambda *_: None, "never stepped"),
+        (sgd, lambda model, *_: model.a.data.add_(1), "'a' changed, but the optimiser never"),
         (sgd, lambda model, _, batch: plain(model, sgd(model), batch), "A second optimiser"),
         (sgd, lambda model, ours, x: [plain(model, o, x) for o in (ours, sgd(model))], "A second"),
         (sgd, swallows_our_error, "A second optimiser, SGD"),
-        (sgd, lambda _, optimizer, batch: optimizer.step(), "never stepped"),
         (lambda _: sgd(Plane()), plain, "parameters of this model"),
         (lambda model: Twice(model.parameters()), with_closure, "closure 2 times"),
         (sgd, swallows_an_error, "the loop went on"),

@@ -429,7 +429,6 @@ def corrected_twice(model, site, context):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        (lambda *_: None, "corrected no gradient"),
         (from_scratch, "corrected no gradient"),
         (swapped, "loads 'a' into a parameter that it returns as 'b'"),
         (lambda model, site, _: descend(model, site) or {"c": model.a.data}, "returned 'c'"),

@@ -67,12 +67,6 @@ class KerasMatcher:
             yield
             found = ((each, each.recorded()) for each in self._correctors)
             self._recorded = [(each, recorded) for each, recorded in found if recorded]
-            if self._has_applied and not self._recorded and self._correction.enabled:
-                raise ScaffoldError(
-                    "The Keras optimiser took no step that counts. Check that loss scaling does "
-                    "not skip every step, and that a round has enough batches to accumulate. "
-                    + notices.WRITE_BACK
-                )
         finally:
             pause.listeners.remove(self._follow_pause)
             current_round.reset(token)

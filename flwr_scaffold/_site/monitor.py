@@ -42,10 +42,9 @@ class StepMonitor:
     def watching_calls(self) -> Iterator[None]:
         """A block in which this thread's calls are watched. That is slow, so do it for one step."""
         # A running profiler could not be put back in its place. A tracer can.
-        if sys.getprofile() is None:
-            install, previous = sys.setprofile, None
-        else:
-            install, previous = sys.settrace, sys.gettrace()
+        is_profiling = sys.getprofile() is not None
+        install: Any = sys.settrace if is_profiling else sys.setprofile
+        previous = sys.gettrace() if is_profiling else None
         install(self._on_event)
         try:
             yield

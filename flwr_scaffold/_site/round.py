@@ -1,6 +1,7 @@
 """A site's round: from the instruction to the correction, and from the training to the reply."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -61,76 +62,63 @@ class SiteRound:
 
     def reply(self, training: LocalResult) -> TrainReply:
         """Store the site's new state, and say what the server needs to know of it."""
-        correction, bits = self.correction, self._instruction.bits
-        seed = f"{self._instruction.seed}/{self._store.site}"
+        if not training.steps:  # the site had nothing to train, and its state stays as it is
+            self.correction.discard_trace()
+            return self._reply(self.correction.control, steps=0, stored=self._source == "own")
+        instruction, correction = self._instruction, self.correction
+        bits, seed = instruction.bits, f"{instruction.seed}/{self._store.site}"
         # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
         gradient = training.mean_gradient
         old = starting_control(correction.control, correction.global_control, gradient)
         step_sums, gap = _derivable(training, old, correction.global_control)
-        delta = {name: np.subtract(each, old[name], out=each) for name, each in gradient.items()}
+        delta = {name: np.subtract(new, old[name], out=new) for name, new in gradient.items()}
         # The site keeps what the server will compute from the delta as sent (L5).
         sent = codec.encode(delta, bits, f"{seed}/delta")
         control = next_control(old, codec.decode(sent, bits, correction.model))
-        control |= resting(correction.control, gradient, self._instruction.forget)
-        kept = self._save(training, control, gap, codec.step_norm(sent, bits, correction.model))
-        # y − x travels unless it follows from the controls.
+        control |= resting(correction.control, gradient, instruction.forget)
+        state = SiteState(
+            control=control,
+            round=instruction.round,
+            steps=training.steps,
+            displacement_gap=gap,
+            rounding=codec.step_norm(sent, bits, correction.model),
+            _anchors=training.anchors,
+            _trace=correction.trace,
+            _previous=instruction.version,
+            _returned=training.returned_samples(),
+        )
+        stored = not control or save_state(self._store, state)
+        # y − x is sent only where the server cannot derive it from the controls.
         moves = {
             name: np.asarray(widen(y) - training.start[name])
             for name, y in training.end.items()
             if name not in step_sums
         }
-        return self._message(
-            training, control, kept, sent, codec.encode(moves, bits, seed), step_sums
-        )
-
-    def _save(
-        self, training: LocalResult, control: Arrays, gap: float | None, rounding: float
-    ) -> bool:
-        state = SiteState(
-            control=control,
-            round=self._instruction.round,
+        # A site that has diverged still replies, so that the server can say what went wrong.
+        factor = training.guard_factor
+        return self._reply(
+            control,
             steps=training.steps,
-            displacement_gap=gap,
-            rounding=rounding,
-            _anchors=training.anchors,
-            _trace=self.correction.trace,
-            _previous=self._instruction.version,
-            _returned=training.returned_samples(),
+            stored=stored,
+            delta=sent,
+            moves=codec.encode(moves, bits, seed),
+            step_sums=step_sums,
+            buffers=training.buffers,
+            ties=training.ties,
+            guard_factor=1.0 if factor and math.isnan(factor) else factor,
+            adaptive=training.adaptive,
+            lag=self._lag,
         )
-        return not control or save_state(self._store, state)
 
-    def _message(
-        self,
-        training: LocalResult,
-        control: Arrays,
-        kept: bool,
-        delta: Arrays,
-        moves: Arrays,
-        step_sums: dict[str, float],
-    ) -> TrainReply:
-        # A diverged site still replies, so that the server can say what went wrong.
-        guard_factor = (
-            1.0
-            if training.guard_factor is not None and math.isnan(training.guard_factor)
-            else training.guard_factor
-        )
+    def _reply(self, control: Arrays, **fields: Any) -> TrainReply:
         reply = TrainReply(
             request_id=self._instruction.request_id,
             site=self._store.site,
             source=self._source,
-            steps=max(training.steps, 1),
             version=digest(control),
-            stored=kept,
-            delta=delta,
-            moves=moves,
-            step_sums=step_sums,
-            buffers=training.buffers,
-            ties=training.ties,
-            guard_factor=guard_factor,
-            adaptive=training.adaptive,
-            lag=self._lag,
             warnings=self.correction.notices[:MOST_WARNINGS],
             infos=self.correction.remarks[:MOST_WARNINGS],
+            **fields,
         )
         reply.checksum = reply.compute_checksum()
         return reply

@@ -82,19 +82,22 @@ class Correction:
         try:
             yield
         except BaseException:
-            if self.trace:
-                self.trace.discard()
+            self.discard_trace()
             raise
+
+    def discard_trace(self) -> None:
+        if self.trace:
+            self.trace.discard()
 
 
 @dataclass(kw_only=True)
 class LocalResult:
     """What the local steps gave: the new control, and where the model went."""
 
-    steps: int  # K
-    mean_gradient: Arrays  # (1/K) Σ γ_k, which is the new control (L1)
-    start: Arrays  # x, for the arrays that were trained
-    end: Arrays  # y
+    steps: int  # K. It is 0 if the site had nothing to train.
+    mean_gradient: Arrays = field(default_factory=dict)  # (1/K) Σ γ_k: the new control (L1)
+    start: Arrays = field(default_factory=dict)  # x, for the arrays that were trained
+    end: Arrays = field(default_factory=dict)  # y
     buffers: Arrays = field(default_factory=dict)  # the other arrays that changed
     ties: dict[str, str] = field(default_factory=dict)
     step_sums: dict[str, float] = field(default_factory=dict)  # Kη, under plain SGD

@@ -39,8 +39,12 @@ def for_round(loader: Loader, epochs: int, steps: int | None, server_round: int)
             for batch in loader:
                 empty = False
                 yield batch
+            if empty and done:
+                raise ScaffoldError(
+                    "train_loader gave no batch in its second pass. Give a DataLoader."
+                )
             if empty:
-                raise ScaffoldError("train_loader gave no batch. Check its data and drop_last.")
+                return
             done += 1
 
     if not steps:

@@ -99,11 +99,9 @@ class Corrector:
                 counts[each] += count
         stepped = {name: each for each, name in names.items() if counts[each]}
         if not any(counts.values()):
-            raise never_stepped()
+            return LocalResult(steps=0)
         steps = round(max(map(counts.__getitem__, stepped.values() or counts)))
-        result = LocalResult(
-            steps=steps, mean_gradient={}, start={}, end={}, adaptive=self._adaptive
-        )
+        result = LocalResult(steps=steps, adaptive=self._adaptive)
         if not self._correction.enabled:
             return result
         for name, each in stepped.items():
@@ -207,10 +205,3 @@ def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> Ancho
         start[name], offset[name] = to_array(each.start), to_array(each.offsets.div_(counts[each]))
         squares += float(each.squares) / counts[each]
     return AnchorSummary(start, offset, max(squares - squared_norm(offset.values()), 0.0))
-
-
-def never_stepped() -> ScaffoldError:
-    return ScaffoldError(
-        "The optimiser never stepped with a gradient. Check that the site has data, and that a "
-        "GradScaler does not skip every step."
-    )

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from .._core.algorithm import Arrays
 from .._core.errors import logger
 from .._site.noise import WeightRange
-from .corrector import never_stepped
 from .hooks import intercept
 from .optimizers import held_by, is_foreign
 from .probe import Probe, worth_probing
@@ -69,8 +68,9 @@ class Holder:
         return {name: probe.inspect(name, refuses_noise=True)[0] for name, probe in probes}
 
     def result(self) -> Arrays:
+        """The mean gradient, which is empty if no step had a gradient."""
         if not self.count:
-            raise never_stepped()
+            return {}
         return to_arrays(self._parameters, torch._foreach_div(self._sums, float(self.count)))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from .._core.algorithm import widen
@@ -58,10 +59,6 @@ class Session:
         self._fingerprints = self._binding.fingerprints()
 
     @property
-    def gives_control(self) -> bool:
-        return self._init is not None
-
-    @property
     def needs_loop(self) -> bool:
         return not self.enrolling or self._init == "gradient"
 
@@ -74,12 +71,14 @@ class Session:
             yield from self._train(self._instruction)
         self._steps_begun = hooks.steps_begun
 
-    def finished(self) -> Reply:
-        """The reply, once the loop has ended."""
+    def finished(self, examples: float) -> Reply:
+        """The reply, once the loop has ended. A site with no examples gives no first control."""
         if not self._reply:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
         if hooks.steps_begun == self._steps_begun:  # fine-tuning after the loop is no noise
             self._refuse_noise()
+        if self.enrolling and not examples:
+            return self._reply.model_copy(update={"init": None, "delta": {}})
         return self._reply
 
     def _enrol(self, instruction: EnrolInstruction) -> Iterator[Holder]:
@@ -100,13 +99,14 @@ class Session:
             instruction, self._store, binding.layout, whole_model=self._whole_model
         )
         reply.adaptive = is_adaptive(self._optimizer)
-        if self._init:
+        gradient = holder.result() if self._init == "gradient" else {}
+        if gradient or self._init == "zeros":
             reply = enrolment.with_control(
                 reply,
                 instruction,
                 self._store,
                 start=binding.layout.select(binding.arrays, "trained"),
-                gradient=holder.result() if self._init == "gradient" else {},
+                gradient=gradient,
                 steps=self._steps or round(float(holder.count)) or 1,
                 anchors=self._anchors,
             )
@@ -134,6 +134,9 @@ class Session:
             stepped = {each.name: each.parameter for each in corrector.tracked}
             training = corrector.result({each: each.name for each in corrector.tracked})
             corrector.release()
+            if not training.steps:
+                self._check_trained_unchanged()
+                stepped = {}
             training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
             training.end = to_arrays(stepped, stepped.values())
             training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
@@ -172,6 +175,14 @@ class Session:
                 raise ScaffoldError(
                     f"The frozen {name!r} no longer has the server's values at this site. "
                     "Load the same frozen weights for every message."
+                )
+
+    def _check_trained_unchanged(self) -> None:
+        for name, tensor in self._binding.trained.items():
+            if not np.array_equal(to_array(tensor), self._binding.as_loaded(name)):
+                raise ScaffoldError(
+                    f"{name!r} changed, but the optimiser never stepped with a gradient. "
+                    "Train with the optimiser that the site was given."
                 )
 
     def _check_frozen_unchanged(self) -> None:

@@ -94,15 +94,18 @@ def train(
                 "The mod corrects the optimisers of torch and of Keras, so the model was corrected "
                 "twice. Remove correct_gradients, and train with one library."
             )
-        if used:
-            training = used[0].result(returned)
-        elif not correction.enabled:
-            training = _plain_fedavg(returned, correction.model)
-        else:
-            remedies = " ".join(text for name, text in _REMEDIES.items() if name in sys.modules)
-            raise ScaffoldError(
-                f"The handler corrected no gradient, so this would be FedAvg. {remedies}"
-            )
+        training = used[0].result(returned) if used else LocalResult(steps=0)
+        if not training.steps:
+            changed = [k for k, x in correction.model.items() if _has_changed(returned[k], x)]
+            if changed and not correction.enabled:
+                training = _plain_fedavg(returned, correction.model)
+            elif _weights_of(correction) & set(changed):
+                remedies = " ".join(text for name, text in _REMEDIES.items() if name in sys.modules)
+                raise ScaffoldError(
+                    f"The handler corrected no gradient, so this would be FedAvg. {remedies}"
+                )
+            else:
+                return reply, LocalResult(steps=0)
     # A handler may train in another precision than the server's.
     training.end = {name: cast_like(y, training.start[name]) for name, y in training.end.items()}
     training.mean_gradient = {
@@ -120,6 +123,15 @@ def train(
     return reply, training
 
 
+def _weights_of(correction: Correction) -> set[str]:
+    """The arrays that only training changes, unlike BatchNorm's, which a skipped step changes too.
+
+    Until some site has a control, those are taken to be the matrices, if the model has any.
+    """
+    matrices = {name for name, array in correction.model.items() if array.ndim > 1}
+    return set(correction.global_control) or matrices or set(correction.model)
+
+
 def _plain_fedavg(returned: Arrays, model: Arrays) -> LocalResult:
     """With controls=False and no optimiser, every array of floats that changed was trained."""
     start = {
@@ -129,7 +141,7 @@ def _plain_fedavg(returned: Arrays, model: Arrays) -> LocalResult:
         if _has_changed(returned[name], x)
     }
     end = {name: returned[name] for name in start}
-    return LocalResult(steps=1, mean_gradient={}, start=start, end=end)
+    return LocalResult(steps=1, start=start, end=end)
 
 
 def _has_changed(returned: NDArray, sent: NDArray) -> bool:

@@ -147,7 +147,9 @@ class ScaffoldClient(NumPyClient):
                 self.model.train()
                 for batch in self._exact_pass(holder):
                     self.train_step(batch)
-            return holder.result()
+            if not (gradient := holder.result()):
+                raise ScaffoldError("The audit got no gradient. Check the data of train_loader.")
+            return gradient
 
         with torch.random.fork_rng(), torch.enable_grad():
             return audit(state, full_gradient)
@@ -188,7 +190,7 @@ class ScaffoldClient(NumPyClient):
                     )
             finally:
                 self._holder = None
-        reply = session.finished()
+        reply = session.finished(examples)
         return (
             packets.to_list(reply),
             examples,
@@ -217,7 +219,7 @@ class ScaffoldClient(NumPyClient):
                     hits += int((outputs.argmax(1) == targets).sum())
                     guesses += len(targets)
         if not examples:
-            raise ScaffoldError("eval_loader gave no batch. Check its data.")
+            return 0.0, 0, {}
         weight = self._num_examples if own_data and self._num_examples else examples
         return loss / examples, weight, {"accuracy": hits / guesses} if guesses else {}
 
@@ -264,6 +266,8 @@ class ScaffoldClient(NumPyClient):
 
     def _exact_pass(self, holder: Holder) -> Iterator[Any]:
         """Each example once, weighted so that the held gradients average to ∇f_i."""
+        if batches.length(self.train_loader) == 0:  # a site that will never train gives no control
+            return
         for batch, size in self._one_pass():
             holder.weight = size
             yield batch

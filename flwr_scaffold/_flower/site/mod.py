@@ -119,6 +119,8 @@ class ScaffoldMod:
         own_state = own.save()
         if not training:
             raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
+        if not training.steps:
+            raise secagg.NothingToTrainError
         vector, names = secure_round.part(training, packets.metrics_in(theirs.content))
         return vector, SecureReply(metric_names=names, own_state=own_state)
 

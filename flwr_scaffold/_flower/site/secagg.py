@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 
-from flwr.app import Context, Message
+from flwr.app import Context, Error, Message
 from flwr.client import Client, NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import NDArrays, Scalar
 
 from ..._core.algorithm import NDArray, blocks
-from ..._core.contribution import FEWEST_SITES
+from ..._core.contribution import FEWEST_SITES, NOTHING_TO_TRAIN
 from ..._core.errors import ScaffoldError
 from ..._core.messages import SecureReply
 from ..wire import compatibility, packets
 
 Part = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
+
+
+class NothingToTrainError(Exception):
+    """Takes a site out of one sum, past Flower's mod."""
 
 
 def answer_stage(message: Message, context: Context, part: Callable[[Message], Part]) -> Message:
@@ -35,4 +39,7 @@ def answer_stage(message: Message, context: Context, part: Callable[[Message], P
     def client_fn(context: Context) -> Client:
         return OnePart().to_client()
 
-    return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)
+    try:
+        return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)
+    except NothingToTrainError:  # if the site raised, a simulation would drop its Context.state
+        return Message(Error(0, NOTHING_TO_TRAIN), reply_to=message)
