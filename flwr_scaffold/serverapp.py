@@ -70,6 +70,13 @@ class Scaffold(MessageStrategy):
         Fixes which sites are sampled in each round.
     state_dir
         A folder for the checkpoint and the history. A run resumes from what it finds there.
+    monitor
+        A metric as ``on_round`` gets it, such as "central/accuracy" or "federated/loss". The
+        result and ``flwr-scaffold export`` then give the model of the round that was best by it.
+    mode
+        Whether that metric is best at its "min" or its "max". "auto" knows the usual names.
+    patience
+        Stop after this many rounds without a better value of that metric.
     on_round
         Called after each round's evaluations with its number, all its metrics in one flat dict of
         numbers, and the model.
@@ -106,6 +113,9 @@ class Scaffold(MessageStrategy):
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
+        self._check_monitor(
+            has_evaluate_fn=bool(evaluate_fn), fraction_evaluate=self.fraction_evaluate
+        )
         mailbox = Mailbox(grid, timeout, has_quorum=self._settings.quorum < 1)
         run = self._open_on(initial_arrays)
         if run.resumed > num_rounds:
@@ -131,6 +141,8 @@ class Scaffold(MessageStrategy):
                 if should_stop and should_stop(number, result):
                     self.stop()
         _log_final(result, run.state.round)
+        if best := self.best:
+            result.arrays = best.model
         return result
 
     def _train(self, number: int, result: Result, config: ConfigRecord, grid: Grid) -> None:
@@ -154,8 +166,8 @@ class Scaffold(MessageStrategy):
             quorum, known = self._run.evaluation_quorum(), len(lacking)
             busy = {request.node for request in link.pending()}
             messages = list(self.configure_evaluate(number, result.arrays, config, grid))
-            for_free = [each for each in messages if each.metadata.dst_node_id not in busy]
-            for reply in link.send(for_free or messages, "evaluate", quorum):
+            for_idle = [message for message in messages if message.metadata.dst_node_id not in busy]
+            for reply in link.send(for_idle or messages, "evaluate", quorum):
                 replies.append(reply)
                 if quorum and not reply.has_error() and self._has_examples(reply):
                     quorum.count(link.sender(reply))
@@ -192,5 +204,7 @@ def _log_final(result: Result, number: int) -> None:
     ):
         if by_round:
             last = by_round[max(by_round)].items()
-            shown = {name: each for name, each in last if each or not name.startswith("scaffold/")}
+            shown = {
+                name: value for name, value in last if value or not name.startswith("scaffold/")
+            }
             logger.info("\t%s: %s", kind, in_words(shown))

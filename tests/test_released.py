@@ -123,23 +123,28 @@ RELEASES = [
         },
     ),
 ]
-every_case = pytest.mark.parametrize(
-    ("release", "case"),
-    [
-        pytest.param(release, case, id=f"{release.version}-{case}")
-        for release in RELEASES
-        for case in release.cases
-    ],
-)
 
 
-@every_case
+def cases(*but):
+    return pytest.mark.parametrize(
+        ("release", "case"),
+        [
+            pytest.param(release, case, id=f"{release.version}-{case}")
+            for release in RELEASES
+            for case in release.cases
+            if case not in but
+        ],
+    )
+
+
+# A new run has today's momentum for linear models, and gives a site that is left out no vote.
+@cases("momentum", "limit")
 def test_a_run_gives_the_released_results(release, case, tmp_path):
-    run = release.run(case, tmp_path, release.rounds[0])
+    run = release.run(case, tmp_path, release.rounds[0], server_optimizer="sgd")
     assert_same(run, release.recorded(case)[0], release.cases[case][0])
 
 
-@every_case
+@cases()
 def test_a_released_folder_resumes(release, case, tmp_path):
     folder = shutil.copytree(release.fixtures / case, tmp_path / "state")
     run = release.run(case, folder, release.rounds[1])

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from .._core.algorithm import Arrays
 from .._core.errors import ScaffoldError, logger, naming
+from .members import Backoff
 from .reported.report import Report
 from .rounds.cached_buffers import CachedBuffers
 from .rounds.common import CohortSize
@@ -74,6 +75,7 @@ class SecureRun(Run[Totals]):
         check_size(model, settings.controls)
         super().__init__(settings, model, sampling)
         self._enrolment = Enrolment(self.state, None)
+        self._untrained: dict[str, Backoff] = {}
 
     def check_control(self) -> float:
         raise ScaffoldError(
@@ -85,7 +87,11 @@ class SecureRun(Run[Totals]):
         return Totals()
 
     def _new_round(self, link: Link, report: Report, size: CohortSize) -> SecureRound:
-        is_resuming = self.state.round == self.resumed > 0
         return SecureRound(
-            self.state, cast(SecureLink, link), report, size, is_resuming=is_resuming
+            self.state,
+            cast(SecureLink, link),
+            report,
+            size,
+            is_resuming=self.state.round == self.resumed > 0,
+            untrained=self._untrained,
         )

@@ -33,9 +33,7 @@ class Member:
     dormant: bool = False
     backoff: Backoff | None = None  # between the tries of a dormant site
     own_counter: int = 0  # of its own state, as it last reported it
-    unanswered: int = (
-        0  # the last round in which it was asked and did not answer, since it was heard
-    )
+    unanswered: int = 0  # the last round whose request it left unanswered, if it is silent since
 
 
 @dataclass(slots=True)
@@ -60,6 +58,7 @@ class Members:
         self.connections: dict[str, Connection] = {}
         self.online: set[int] = set()
         self.lacking_examples: set[int] = set()  # nodes that had none to evaluate on
+        self.failed_to_enrol: set[int] = set()  # nodes whose own code raised. They may evaluate.
         self.newcomers = Backoff()  # for all unknown nodes, while one keeps changing its id
         self._backoff: defaultdict[int, Backoff] = defaultdict(Backoff)
         self._sites_at: dict[int, str] = {}  # every node that has enrolled
@@ -77,7 +76,8 @@ class Members:
 
     def present(self) -> list[str]:
         """The members whose node is connected."""
-        return sorted(site for site, each in self.connections.items() if each.node in self.online)
+        connections = self.connections.items()
+        return sorted(site for site, connection in connections if connection.node in self.online)
 
     def awake(self) -> list[str]:
         """The members that are present and not dormant."""
@@ -106,11 +106,6 @@ class Members:
         for site in sites & self.connections.keys():
             self.connections[site].is_behind = True
 
-    def drawbacks(self, site: str, busy: Collection[str]) -> tuple[bool, bool, bool]:
-        """What speaks against asking a site to evaluate under a quorum, the weightiest first."""
-        connection = self.connections[site]
-        return connection.node in self.lacking_examples, site in busy, connection.is_behind
-
     def enrolled_nodes(self) -> set[int]:
         return {connection.node for connection in self.connections.values()}
 
@@ -128,7 +123,7 @@ class Members:
 
     def refuse(self, site: str, node: int, claimants: Collection[int], bind: bool) -> str | None:
         """Why the node may not speak for the site, if it may not."""
-        member, holder = self.sites.get(site), self.connections.get(site)
+        member, current = self.sites.get(site), self.connections.get(site)
         if site in self.retired:
             self._dismissed.add(node)
             return "The site was retired. To join again, it needs a new site-id."
@@ -139,7 +134,7 @@ class Members:
                 f"The site is bound to node {member.node}. Start it with that node's key, "
                 "or retire the site and give this node a new site-id."
             )
-        if rivals := {*claimants, holder.node if holder else node} & self.online - {node}:
+        if rivals := {*claimants, current.node if current else node} & self.online - {node}:
             self._rivals[node] = rivals
             nodes = listed(sorted({node, *rivals}))
             return f"Another live node claims this site. Nodes {nodes} each need their own site-id."
@@ -197,7 +192,7 @@ class Members:
         return node not in self._backoff or self._backoff[node].next_round <= server_round
 
 
-def sample(sites: list[str], count: int, draw: str) -> list[str]:
-    """A uniform cohort that depends on `draw` and on site ids, never on node ids."""
-    shuffled = sorted(sites, key=lambda site: xxhash.xxh3_64_intdigest(f"{draw}/{site}".encode()))
+def sample(sites: list[str], count: int, seed: str) -> list[str]:
+    """A uniform cohort that depends on the seed and on site ids, never on node ids."""
+    shuffled = sorted(sites, key=lambda site: xxhash.xxh3_64_intdigest(f"{seed}/{site}".encode()))
     return sorted(shuffled[: max(count, 1)])

@@ -1,11 +1,10 @@
 """A run on the server: lock, resume, retries and commit. Each strategy is an adapter over it."""
 
-import math
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Generic
@@ -14,18 +13,20 @@ from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError, listed, logger, printable
 from .._core.layout import Layout
 from .._core.storage import digest
-from .members import Members, sample
+from . import evaluation
+from .best import better_of
+from .members import Members
 from .model import Model, adopt, has_undone
 from .reported.alarm import DivergenceAlarm
 from .reported.journal import Journal
 from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
-from .rounds.common import CohortSize, Round
+from .rounds.common import CohortSize, IdleRound, Round
 from .rounds.enrolment import ATTEMPTS, Enrolment, pending_enrolments
 from .rounds.link import Instructions, Link
 from .rounds.quorum import Quorum
-from .rounds.requests import Task, busy_sites
+from .rounds.requests import Task
 from .settings import Settings
 from .state import C, State
 from .stored import checkpoint
@@ -64,7 +65,7 @@ class Run(ABC, Generic[C]):
         self.resumed = self._last_reply = self.state.round
         self.round: Round[C] | None = None  # from `begin` until `commit`
         self.last: int | None = None  # the final round, if it is known
-        self.stopped = False
+        self.stopped = False  # by `stop()`, or by `patience`
         self.quorum: Quorum | None = None  # by which the exchange under way ends
         self._last_step = 0.0  # its time or, before the first, when the nodes were there
         self._leaving: list[str] = []
@@ -129,7 +130,11 @@ class Run(ABC, Generic[C]):
             if number == self.resumed + 1:
                 self._last_step = link.now()
             known = len(state.members.sites)
-            self._enrolment.run(link, report)
+            will_train = any(self.sampling.values())
+            self._enrolment.run(link, report, will_train=will_train)
+            if not will_train:
+                self.round, self.quorum = IdleRound(state, link, report, cohort_size), None
+                return self.round.instruct()
             if len(state.members.sites) > known:
                 self._alarm.forget()
             if (found := len(state.members.due(number))) < (wanted := cohort_size(0)):
@@ -150,7 +155,7 @@ class Run(ABC, Generic[C]):
         state, report = self.state, round.report
         with self._logging(report):
             gather()
-            if round.number == self.resumed + 1:
+            if round.number == self.resumed + 1 and not round.is_idle:
                 self._insist(round)
         round.step()
         # Busy sites work during an evaluation too, so its time counts, in the next round.
@@ -190,12 +195,13 @@ class Run(ABC, Generic[C]):
         self.round = None
         self.journal.record_training(round.number, metrics, report, self.state.members)
         self.log.round(round.number, self.last, report, metrics)
-        if report.accepted:
+        if is_complete := bool(report.accepted) or round.is_idle:
             self._last_reply, self._causes = round.number, Counter()
-        if report.accepted or self._leaving:
+        # With a metric to monitor, the checkpoint waits for the round's evaluations.
+        if self._leaving or (is_complete and not self.state.settings.monitor):
             self._save()
-        if not report.accepted:
-            logger.warning("No site answered round %d, so the model is unchanged.", round.number)
+        if not is_complete:
+            logger.warning("No site trained in round %d, so the model is unchanged.", round.number)
             self._causes += report.causes
             if round.number - self._last_reply >= _MOST_EMPTY_ROUNDS:
                 raise ScaffoldError(
@@ -204,42 +210,38 @@ class Run(ABC, Generic[C]):
                 )
         return bool(report.accepted)
 
+    def end_round(self) -> None:
+        """Once a round's evaluations are in: keep its model if it is the best, and perhaps stop."""
+        state = self.state
+        if not state.settings.monitor or self._last_reply != state.round:
+            return
+        model = state.layout.select(state.model.result, "trained", "buffer", "tied")
+        with self.locked():
+            try:
+                metrics = self.journal.latest
+                if best := better_of(state.best, state.settings, state.round, metrics, model):
+                    state.stored_best = best
+            finally:
+                self._save()
+        self._stop_if_out_of_patience()
+        if state.round == self.last and not self.stopped:
+            self.log.best(state)
+
     def rounds_since_heard(self) -> dict[str, int]:
         members = sorted(self.state.members.sites.items())
         return {site: self.state.round - member.last_heard for site, member in members}
 
     def evaluators(self, link: Link, size: CohortSize) -> list[int]:
-        """The nodes to evaluate on. Under a quorum, those most likely to be of use in time."""
-        state, members = self.state, self.state.members
-        members.refresh(link.nodes())
-        able, busy = members.awake(), busy_sites(link.pending())
-        if state.settings.quorum < 1 and state.round != self.last:
-            ranks = {site: members.drawbacks(site, busy) for site in able}
-            best = min(ranks.values(), default=None)
-            able = [site for site in able if ranks[site] == best]
-            if busy.intersection(able):
-                self.log.warn_once(
-                    "Evaluation waits for busy sites, as no free one has examples for it. To keep "
-                    "the quorum's speed, set fraction_evaluate=0 and evaluate centrally."
-                )
-        sites = sample(able, size(len(able)), f"{state.seed}/{state.round}/evaluate")
-        return [members.sites[site].node for site in sites]
+        """The nodes to evaluate on."""
+        is_last = self.state.round == self.last
+        return evaluation.choose_nodes(self.state, link, size, self.log, is_last=is_last)
 
     def evaluation_quorum(self) -> Quorum | None:
         return self._quorum_of("evaluate", self.state.round)
 
-    def share_of(self, nodes: Collection[int]) -> float:
-        """The part of the weight of the members, dormant ones aside, that these nodes speak for."""
-        members: Members = self.state.members
-        shares = self.state.shares().items()
-        covered = {*nodes, *members.lacking_examples}  # those have nothing to add
-        return math.fsum(share for site, share in shares if members.sites[site].node in covered)
-
     def note_config(self, number: int, config: Mapping[str, Any]) -> None:
         """Keep digests of a round's config. If the checkpoint has that round, say what differs."""
-        given = {
-            key: digest({}, repr(each)) for key, each in config.items() if key != "server-round"
-        }
+        given = {key: digest({}, repr(config[key])) for key in config if key != "server-round"}
         stored, self.state.train_config = self.state.train_config, given
         if stored is not None and number == self.resumed and stored != given:
             keys = sorted(key for key in stored | given if stored.get(key) != given.get(key))
@@ -248,6 +250,7 @@ class Run(ABC, Generic[C]):
     def plan(self, last: int | None) -> None:
         """Take note of the final round."""
         self.last = last
+        self._stop_if_out_of_patience()
         if last and self.resumed >= last:
             logger.warning(
                 "Nothing was trained: state_dir %s already holds %d rounds, and its model is "
@@ -264,6 +267,18 @@ class Run(ABC, Generic[C]):
         if not self.round:
             with self.locked():
                 self._save()
+
+    def _stop_if_out_of_patience(self) -> None:
+        best, settings = self.state.best, self.state.settings
+        if best and best.is_out_of_patience(settings):
+            self.stopped = True
+            logger.info(
+                "The run has stopped after round %d, as patience=%d rounds brought no better "
+                "model. To train on, raise patience.",
+                self.state.round,
+                settings.patience,
+            )
+            self.log.best(self.state)
 
     def _quorum_of(self, task: Task, number: int) -> Quorum | None:
         if self.state.settings.quorum == 1:

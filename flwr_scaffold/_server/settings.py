@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from .._core.codec import Bits
+from .._core.direction import direction
 from .._core.messages import Init
 
 
@@ -38,6 +39,14 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
     bind_nodes: StrictBool = False
     retire_after: PositiveInt | None = None
     state_dir: Path | None = None
+    monitor: str | None = None
+    mode: Literal["min", "max", "auto"] = "auto"
+    patience: Annotated[int, Field(gt=0, strict=True)] | None = None
+
+    @property
+    def better(self) -> Literal["min", "max"] | None:
+        """The direction in which the monitored metric is better."""
+        return direction(self.monitor or "") if self.mode == "auto" else self.mode
 
     @property
     def names_a_step(self) -> bool:
@@ -76,6 +85,25 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
             )
         return self
 
+    @model_validator(mode="after")
+    def _can_monitor(self) -> Self:
+        if self.monitor is None:
+            if self.patience or self.mode != "auto":
+                raise ValueError('patience and mode need a metric, such as monitor="central/loss"')
+        elif not self.monitor.startswith(("central/", "federated/", "train/", "scaffold/")):
+            raise ValueError(
+                "monitor must name a metric as on_round gets it, such as "
+                '"central/accuracy", "federated/loss" or "train/loss"'
+            )
+        elif not self.better:
+            raise ValueError(f'say how {self.monitor!r} is better: give mode="min" or mode="max"')
+        elif self.quorum < 1 and not self.monitor.startswith("central/"):
+            raise ValueError(
+                "under a quorum the sites' metrics leave the slow sites out: monitor a metric of "
+                'evaluate_fn, such as "central/loss", or drop quorum'
+            )
+        return self
+
 
 def check_sampling(strategy: object, train: str, nodes: str) -> None:
     """Check FedAvg's sampling arguments, given its API's words. Flower takes them on trust."""
@@ -85,8 +113,8 @@ def check_sampling(strategy: object, train: str, nodes: str) -> None:
         if not (isinstance(value, Real) and valid(value)):
             raise ValueError(f"{name} must be {wanted}, not {value!r}.")
 
-    require(f"fraction_{train}", lambda value: 0 < value <= 1, "above 0 and at most 1")
-    require("fraction_evaluate", lambda value: 0 <= value <= 1, "from 0 to 1")
+    for phase in train, "evaluate":
+        require(f"fraction_{phase}", lambda value: 0 <= value <= 1, "from 0 to 1")
     for phase in train, "evaluate", "available":
         require(
             f"min_{phase}_{nodes}",

@@ -13,8 +13,8 @@ from .members import Backoff, Member, Members
 from .stored.ledger import Entry
 
 # An "absent" site is offline or gives no answer. A "failing" one answers with an error or with a
-# reply that is rejected.
-Silence = Literal["absent", "failing"]
+# reply that is rejected. An "untrained" one has nothing to train, or a subclass did not choose it.
+Silence = Literal["absent", "failing", "untrained"]
 
 _PATIENCE = 10  # silent rounds before a site goes dormant, at the least
 _WARN_AFTER = 5  # silent rounds
@@ -27,34 +27,44 @@ _WARNINGS: dict[Silence, str] = {
 _DORMANT: dict[Silence, str] = {
     "absent": "Dormant after %d silent rounds: %s.",
     "failing": "Dormant after %d rounds of errors or rejected replies: %s.",
+    "untrained": "Dormant after %d rounds without training: %s.",
 }
 _WHAT_NOW = " The model now fits the other sites alone. A site counts again with its next reply."
 
 
 def count(
     members: Members, server_round: int, asked: Mapping[str, Silence], busy: set[str]
+) -> dict[str, Silence]:
+    """Count a silent round for the sites that were `asked` in vain or are away. Return those."""
+    present, silent = set(members.present()), {}
+    for site, member in sorted(members.sites.items()):
+        was_not_sampled = site in present and site not in asked and not member.backoff
+        if not (member.last_heard == server_round or site in busy or was_not_sampled):
+            member.silent += 1
+            silent[site] = asked.get(site, "absent")
+    return silent
+
+
+def make_dormant(
+    members: Members, server_round: int, asked: Collection[str], silent: Mapping[str, Silence]
 ) -> list[str]:
-    """End a round in which these sites were `asked` in vain. Return those that go dormant."""
-    awake = set(members.awake())
+    """Warn of the sites that have long been silent. Return those that now go dormant."""
     to_warn_of: dict[Silence, list[str]] = defaultdict(list)
     now_dormant: dict[Silence, list[str]] = defaultdict(list)
-    for site, member in sorted(members.sites.items()):
-        was_not_sampled = site in awake and site not in asked
-        if member.last_heard == server_round or site in busy or was_not_sampled:
-            continue
-        silence = asked.get(site, "absent")
-        member.silent += 1
-        if not member.dormant and member.silent == _WARN_AFTER:
+    for site, silence in silent.items():
+        member = members.sites[site]
+        if not member.dormant and member.silent == _WARN_AFTER and silence != "untrained":
             to_warn_of[silence].append(site)
         if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
             member.dormant = True
             now_dormant[silence].append(site)
-        if member.dormant and site in asked:
+        if member.dormant and site in asked and silence != "untrained":
             member.backoff = member.backoff or Backoff()
             member.backoff.postpone(server_round)
     for silence, sites in now_dormant.items():
+        log = logger.info if silence == "untrained" else logger.warning
         rounds = min(members.sites[site].silent for site in sites)
-        logger.warning(_DORMANT[silence] + _WHAT_NOW, rounds, naming(sites))
+        log(_DORMANT[silence] + _WHAT_NOW, rounds, naming(sites))
     for silence, sites in to_warn_of.items():
         logger.warning(_WARNINGS[silence], _WARN_AFTER, naming(sites))
     return [site for sites in now_dormant.values() for site in sites]
@@ -74,9 +84,10 @@ def hang(members: Members, sites: Collection[str]) -> list[str]:
     return hung
 
 
-def expire(members: Members, limit: int) -> list[str]:
+def expire(members: Members, silent: Mapping[str, Silence], limit: int) -> list[str]:
     """Apply `retire_after`. Return the sites that are members no more."""
-    expired = sorted(site for site, member in members.sites.items() if member.silent >= limit)
+    at_fault = [site for site, silence in silent.items() if silence != "untrained"]
+    expired = [site for site in at_fault if members.sites[site].silent >= limit]
     if expired:
         logger.warning("Retired %s after %d silent rounds.", naming(expired), limit)
     for site in expired:

@@ -1,9 +1,10 @@
 """SCAFFOLD as a strategy of Flower's ``Strategy`` / ``NumPyClient`` API."""
 
 import json
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import Array
 from flwr.common import (
@@ -20,6 +21,8 @@ from flwr.server.strategy import FedAvg
 
 from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError, logger, printable
+from ..._server.reported.means import mean_metrics
+from ..._server.reported.report import SiteMetrics
 from ..._server.settings import check_sampling
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters, rounds_planned
@@ -77,6 +80,10 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             raise ValueError("accept_failures must be True: a failed site counts as not selected.")
         if not enrolment_timeout > 0:
             raise ValueError(f"enrolment_timeout must be above 0, not {enrolment_timeout!r}.")
+        self._check_monitor(
+            has_evaluate_fn=bool(self.evaluate_fn or self._overrides("evaluate")),
+            fraction_evaluate=self.fraction_evaluate,
+        )
         self._enrolment_timeout = enrolment_timeout
         self.configure_evaluate = partial(self._unless_nobody, self.configure_evaluate)  # type: ignore[method-assign]
 
@@ -94,8 +101,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters:
         if type(client_manager).sample is not SimpleClientManager.sample:
             raise ScaffoldError(
-                f"{type(client_manager).__name__}.sample cannot be used: a site that it passes "
-                "over would keep an old control in c. Use fraction_fit, seed and retire()."
+                f"{type(client_manager).__name__}.sample cannot be used, as the strategy samples "
+                "sites and not nodes. To choose the sites, filter what configure_fit returns."
             )
         if not (initial := super().initialize_parameters(client_manager)):
             raise ScaffoldError("This ScaffoldStrategy has had its run. Make a new one.")
@@ -110,8 +117,6 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     ) -> list[tuple[ClientProxy, FitIns]]:
         refuse_rewriters()
         run = self._run
-        if run.round and run.round.number < server_round:  # a subclass sent none of its requests
-            self.aggregate_fit(run.round.number, [], [])
         if run.should_skip(server_round) and server_round != run.resumed:
             return []
         config = self.on_fit_config_fn(server_round) if self.on_fit_config_fn else {}
@@ -130,8 +135,13 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             self.min_available_clients,
         )
         with run.unlocking_on_error():
-            instructions = list(link.encode(requests))
-        if not instructions:
+            return list(link.encode(requests))
+
+    def _then_check(
+        self, configure: Callable[..., Iterable[Any]], server_round: int, *given: Any, **named: Any
+    ) -> list[Any]:
+        instructions = super()._then_check(configure, server_round, *given, **named)
+        if self._run.round and not instructions:
             self.aggregate_fit(server_round, [], [])  # Flower will not, with nobody to ask
         return instructions
 
@@ -141,16 +151,18 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         run = self._run
         if not run.round:
             return self._result(), {}
-        for each in failures:
-            if isinstance(each, BaseException):
-                run.round.report.failure(None, failure(each))
-        refusals = [each for each in failures if not isinstance(each, BaseException)]
-        ours = self._aggregate([*refusals, *results])
+        refusals = []
+        for failed in failures:
+            if isinstance(failed, BaseException):
+                run.round.report.failure(None, failure(failed))
+            else:
+                refusals.append(failed)
+        readings = self._aggregate([*refusals, *results])
         aggregate = self.fit_metrics_aggregation_fn
         reports = [(site.examples, site.metrics) for site in run.round.report.site_metrics]
         of_sites = aggregate(reports) if aggregate and reports else {}
         silence = {"scaffold/rounds-since-heard": json.dumps(run.rounds_since_heard())}
-        return self._result(), {**of_sites, **ours, **silence}
+        return self._result(), {**of_sites, **readings, **silence}
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Metrics] | None:
         run = self._run
@@ -188,13 +200,23 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     ) -> tuple[float | None, Metrics]:
         if failures and isinstance(failures[0], BaseException):  # Flower only counts them
             self._run.log.warn_once(f"Evaluation failed: {printable(failure(failures[0]).reason)}")
-        if results and not any(each.num_examples for _, each in results):
+        state, trusted, losses = self._run.state, [], []
+        for proxy, result in results:
+            site = state.members.site_at(proxy.node_id)
+            if (trust := state.trust(site)) < 1:
+                result = replace(result, num_examples=cast(int, trust * result.num_examples))
+            trusted.append((proxy, result))
+            if result.num_examples:
+                loss = {"loss": result.loss}
+                losses.append(SiteMetrics(site or proxy.node_id, result.num_examples, loss))
+        if results and not losses:
             self._run.log.warn_once(NO_EXAMPLES)
             return None, {}
-        return super().aggregate_evaluate(server_round, results, failures)
+        _, metrics = super().aggregate_evaluate(server_round, trusted, failures)
+        return mean_metrics(losses, self._run.log, "evaluation").get("loss"), metrics
 
     def _evaluations_in(self, replies: list[Evaluation]) -> dict[int, dict[str, Any]]:
-        return {proxy.node_id: {"loss": each.loss, **each.metrics} for proxy, each in replies}
+        return {proxy.node_id: {"loss": reply.loss, **reply.metrics} for proxy, reply in replies}
 
     def _metrics_in(self, aggregated: tuple[float | None, Metrics]) -> MutableMapping[str, Any]:
         loss, metrics = aggregated
@@ -206,8 +228,9 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     def _arrays(self) -> list[NDArray]:
         return parameters_to_ndarrays(self._result())
 
-    def _has_header(self, instruction: tuple[ClientProxy, FitIns]) -> bool:
-        return packets.HEADER in instruction[1].config
+    def _addressee(self, instruction: tuple[ClientProxy, FitIns]) -> int | None:
+        proxy, fit = instruction
+        return proxy.node_id if packets.HEADER in fit.config else None
 
     def _unpack(self, model: Parameters) -> list[NDArray]:
         return [packets.view(data) for data in model.tensors]

@@ -1,9 +1,8 @@
 """The methods through which a loop of Flower's Message API drives a run."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -18,7 +17,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from ..._core.algorithm import NDArray
 from ..._core.errors import ScaffoldError, logger, naming, printable
-from ..._server.reported.report import Report
+from ..._server.reported.means import mean_metrics
+from ..._server.reported.report import SiteMetrics
 from ..._server.rounds.quorum import needed
 from ..._server.run import Run
 from ..._server.settings import check_sampling
@@ -42,8 +42,9 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             logger.warning("Evaluation is not secure: the server sees each site's metrics for it.")
         super().__init__(options, on_round)
         check_sampling(self, "train", "nodes")
-        self._flowers_mean = not options.get("train_metrics_aggr_fn") and self.train_metrics_aggr_fn
-        self._weighs_evaluations = not options.get("evaluate_metrics_aggr_fn")
+        # We take the mean ourselves where the user has left it to Flower's functions.
+        names = "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"
+        self._flowers_means = [getattr(self, name) for name in names if not options.get(name)]
         self._mailbox: Mailbox | None = None  # while our own loop runs
         self._keys: list[str] = []  # the user's names for the arrays
         self._reader: GridLink | None = None
@@ -66,6 +67,11 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
                 "quorum needs Scaffold's own start(), since any other loop waits for every site. "
                 "Call start() on the strategy itself, or drop quorum."
             )
+        if self._settings.monitor and not self._mailbox:
+            raise ScaffoldError(
+                "monitor needs Scaffold's own start(), since any other loop returns the last "
+                "model. Call start() on the strategy itself, or drop monitor."
+            )
         if not self._opened or (server_round == 1 and self._opened.state.round):
             self._open_on(arrays).plan(rounds_planned())  # a loop other than ours is starting
         if not self._mailbox and server_round >= self._run.resumed:
@@ -82,10 +88,10 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if not (run := self._run).round:
             return self._result(), None
-        ours = self._aggregate(replies)
-        of_sites = self._metrics_of_sites(run.round.report)
+        readings = self._aggregate(replies)
+        of_sites = self._mean(run.round.report.site_metrics, self.train_metrics_aggr_fn, "training")
         silence = {"scaffold/rounds-since-heard": list(run.rounds_since_heard().values())}
-        return self._result(), MetricRecord({**of_sites, **ours, **silence})
+        return self._result(), MetricRecord({**of_sites, **readings, **silence})
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -103,24 +109,34 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        replies = list(replies)
-        for reply in filter(Message.has_error, replies):  # Flower names no site, and only informs
-            site = self._run.state.members.site_at(reply.metadata.src_node_id)
-            cause = printable(cause_of(reply.error.reason))
-            self._run.log.warn_once(f"Evaluation failed at {naming([site])}: {cause}", key=cause)
-        if replies and not any(map(self._says_something, replies)):
-            self._run.log.warn_once(NO_EXAMPLES)
-        return super().aggregate_evaluate(server_round, filter(self._says_something, replies))
+        run, reports = self._run, []
+        for reply in (replies := list(replies)):
+            node = reply.metadata.src_node_id
+            site = run.state.members.site_at(node)
+            if reply.has_error():
+                cause = printable(cause_of(reply.error.reason))
+                run.log.warn_once(f"Evaluation failed at {naming([site])}: {cause}", key=cause)
+            elif self._says_something(reply):
+                metrics = packets.metrics_in(reply.content)
+                examples = metrics.pop(self.weighted_by_key, None)
+                if (trust := run.state.trust(site)) < 1 and examples:
+                    examples *= trust
+                reports.append(SiteMetrics(site or node, examples, metrics, dict(reply.content)))
+        if not reports and not all(map(Message.has_error, replies)):
+            run.log.warn_once(NO_EXAMPLES)
+        if not reports:
+            return None
+        return MetricRecord(dict(self._mean(reports, self.evaluate_metrics_aggr_fn, "evaluation")))
 
     def _has_examples(self, reply: Message) -> bool:
         return packets.metrics_in(reply.content).get(self.weighted_by_key) != 0
 
     def _says_something(self, reply: Message) -> bool:
-        """In Flower's mean, replies without examples give NaN or divide by zero."""
-        return reply.has_error() or self._has_examples(reply) or not self._weighs_evaluations
+        """A reply without examples has no part in a mean, but a user's function may want it."""
+        return self._has_examples(reply) or self.evaluate_metrics_aggr_fn not in self._flowers_means
 
     def _evaluations_in(self, replies: list[Message]) -> dict[int, dict[str, Any]]:
-        good = (each for each in replies if not each.has_error() and self._says_something(each))
+        good = [reply for reply in replies if not reply.has_error() and self._says_something(reply)]
         by_node = {reply.metadata.src_node_id: packets.metrics_in(reply.content) for reply in good}
         for metrics in by_node.values():
             metrics.pop(self.weighted_by_key, None)
@@ -133,33 +149,22 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         if not self._mailbox:  # another loop does not show us its central evaluation
             self._end_round(number, self._result)
 
-    def _metrics_of_sites(self, report: Report) -> Mapping[str, Any]:
-        """What `train_metrics_aggr_fn` makes of the replies. A secure sum has only a mean."""
+    def _mean(
+        self, reports: list[SiteMetrics], aggregate: Callable[..., MetricRecord], task: str
+    ) -> Mapping[str, Any]:
+        """The mean of the sites' metrics, or what the user's own function makes of them."""
         key = self.weighted_by_key
-        records = [site.records for site in report.site_metrics]
-        if not any(records) or self.train_metrics_aggr_fn is self._flowers_mean:
-            reported = self._comparable([site.metrics for site in report.site_metrics])
-            records = [{"metrics": MetricRecord({**each, key: 0})} for each in reported]
-        contents = [
-            RecordDict(
-                {name: _weighted(record, key, site.examples) for name, record in each.items()}
+        if aggregate not in self._flowers_means:
+            return aggregate([_content(report, key) for report in reports], key) if reports else {}
+        if lacking := [site.site for site in reports if not isinstance(site.examples, int | float)]:
+            raise ScaffoldError(
+                f"The {task} metrics of {naming(lacking)} have no {key!r} to weigh them by. "
+                "Report the number of examples under that key."
             )
-            for each, site in zip(records, report.site_metrics, strict=True)
-        ]
-        return self.train_metrics_aggr_fn(contents, key) if contents else {}
+        return mean_metrics(reports, self._run.log, task)
 
-    def _comparable(self, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The metrics that all sites report alike. Flower's mean counts a missing one as 0."""
-        shapes = [{(name, np.shape(value)) for name, value in each.items()} for each in reports]
-        common = set.intersection(*shapes) if shapes else set()
-        uneven = {name for each in shapes for name, _ in each - common}
-        for name in sorted(uneven):
-            text = f"The metric {name!r} is left out: not every site reports it alike."
-            self._run.log.warn_once(text)
-        return [{name: each[name] for name in each if name not in uneven} for each in reports]
-
-    def _has_header(self, instruction: Message) -> bool:
-        return packets.HEADER in instruction.content
+    def _addressee(self, instruction: Message) -> int | None:
+        return instruction.metadata.dst_node_id if packets.HEADER in instruction.content else None
 
     def _begin(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -169,7 +174,8 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         if run.should_skip(number):
             return []
         check_sampling(self, "train", "nodes")
-        run.sampling = sampling(self.fraction_train, self.min_train_nodes)
+        minimum = self.min_train_nodes if self.fraction_train else 0
+        run.sampling = sampling(self.fraction_train, minimum)
         config["server-round"] = number
         link = self._reader = self._link(grid, number, {self.configrecord_key: config})
         instructions = run.begin(
@@ -177,7 +183,7 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
             self._unpack(arrays),
             link,
             lambda sites: cohort_size(sites, self.fraction_train, self.min_train_nodes),
-            max(self.min_available_nodes, self.min_train_nodes),
+            max(self.min_available_nodes, minimum),
         )
         return link.encode(instructions)
 
@@ -208,7 +214,10 @@ class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
         return ArrayRecord(dict(zip(self._keys, arrays, strict=True)))
 
 
-def _weighted(record: Any, key: str, examples: float) -> Any:
-    """A reply's record, with the examples that the reply has counted for."""
-    has_weight = isinstance(record, MetricRecord) and key in record
-    return MetricRecord({**record, key: examples}) if has_weight else record
+def _content(report: SiteMetrics, key: str) -> RecordDict:
+    """A reply's records, with the examples that it counts for. A secure sum has only its mean."""
+    content = RecordDict(report.records or {"metrics": MetricRecord({**report.metrics, key: 0})})
+    for name, record in list(content.items()):
+        if isinstance(record, MetricRecord) and key in record:
+            content[name] = MetricRecord({**record, key: report.examples})
+    return content

@@ -14,6 +14,7 @@ from ..._core.algorithm import Arrays, NDArray
 from ..._core.errors import ScaffoldError
 from ..._core.messages import TrainReply
 from ..._server.choices import step_rule
+from ..._server.evaluation import share_of
 from ..._server.kinds import open_run
 from ..._server.rounds.link import Answers
 from ..._server.rounds.plain import PlainRound
@@ -40,6 +41,16 @@ class Membership:
     last_heard: int  # the round of the site's last accepted reply
     dormant: bool = False  # silent for so long that it is left out of c
     trust: float = 1.0  # the share of its weight that its last reply counted with
+    node: int = 0  # the id of the node that last spoke for it
+
+
+@dataclass(frozen=True)
+class BestRound(Generic[M]):
+    """What a strategy's ``best`` says of the best round so far."""
+
+    round: int
+    value: float  # of the metric that ``monitor`` names
+    model: M
 
 
 class StrategyBase(ABC, Generic[M]):
@@ -56,9 +67,9 @@ class StrategyBase(ABC, Generic[M]):
         if not (on_round is None or callable(on_round)):
             raise TypeError("on_round must be a function of the round, its metrics and the model.")
         self._on_round = on_round
-        ours = {name: each for name, each in options.items() if name in Settings.model_fields}
-        self._settings = Settings(**ours)
-        super().__init__(**{name: each for name, each in options.items() if name not in ours})
+        settings = {name: options[name] for name in options if name in Settings.model_fields}
+        self._settings = Settings(**settings)
+        super().__init__(**{name: options[name] for name in options if name not in settings})
         self._opened: Run[Any] | None = None
         self._reader: Reader | None = None  # of the round under way
         self._shown: Shown | None = None  # while a subclass aggregates
@@ -77,14 +88,25 @@ class StrategyBase(ABC, Generic[M]):
 
     @property
     def members(self) -> Mapping[str, Membership]:
-        """The enrolled sites by id, with ``weight``, ``last_heard``, ``dormant``, ``trust``."""
+        """The enrolled sites by id, each as a ``Membership``."""
         state, members = self._run.state, {}
         unknown = None if self._settings.secure_aggregation else 0.0
         for site, member in state.members.sites.items():
             entry = state.controls.entries.get(site)
             weight, trust = (entry.weight, entry.trust) if entry else (unknown, 1.0)
-            members[site] = Membership(weight, member.last_heard, member.dormant, trust)
+            members[site] = Membership(
+                weight, member.last_heard, member.dormant, trust, member.node
+            )
         return MappingProxyType(members)
+
+    @property
+    def best(self) -> BestRound[M] | None:
+        """The best round by the metric that ``monitor`` names, once a round has had it."""
+        state = self._run.state
+        if not state.best:
+            return None
+        model = self._pack(list(map(packets.encode, state.final_model().values())))
+        return BestRound(state.best.round, state.best.value, model)
 
     def check_control(self) -> float:
         """Check that c is the weighted mean of the controls of all members that are not dormant.
@@ -117,8 +139,8 @@ class StrategyBase(ABC, Generic[M]):
         """The run's arrays, as this API holds a model."""
 
     @abstractmethod
-    def _has_header(self, instruction: Any) -> bool:
-        """Whether an instruction to train, as this API holds one, is one of ours."""
+    def _addressee(self, instruction: Any) -> int | None:
+        """The node that an instruction to train is for, or None if it is not SCAFFOLD's."""
 
     @abstractmethod
     def _evaluations_in(self, replies: list[Any]) -> dict[int, dict[str, Any]]:
@@ -151,6 +173,14 @@ class StrategyBase(ABC, Generic[M]):
             self._retire(run, site)
         return run
 
+    def _check_monitor(self, *, has_evaluate_fn: bool, fraction_evaluate: float) -> None:
+        """Refuse a metric to monitor that no round could have."""
+        monitor = self._settings.monitor or ""
+        if monitor.startswith("central/") and not has_evaluate_fn:
+            raise ValueError(f"monitor={monitor!r} needs an evaluate_fn, which measures it.")
+        if monitor.startswith("federated/") and not fraction_evaluate:
+            raise ValueError(f"monitor={monitor!r} needs a fraction_evaluate above 0.")
+
     def _describe(self) -> str:
         """The server's step and the settings, some of which a run takes from its checkpoint."""
         settings = self._opened.state.settings if self._opened else self._settings
@@ -165,9 +195,12 @@ class StrategyBase(ABC, Generic[M]):
         return f"the server's step is {linear if network == linear else step}; {given}"
 
     def _end_round(self, number: int, model: Callable[[], object]) -> None:
-        """Call `on_round`, if this round was trained."""
-        if self._on_round and self._run.resumed < number == self._run.state.round:
-            self._on_round(number, dict(self._run.journal.latest), model())
+        """After the evaluations, unless the round was skipped: monitor it, and call `on_round`."""
+        run = self._run
+        if run.resumed < number == run.state.round:
+            run.end_round()
+            if self._on_round:
+                self._on_round(number, dict(run.journal.latest), model())
 
     def _result(self) -> M:
         """The model that users get."""
@@ -186,8 +219,11 @@ class StrategyBase(ABC, Generic[M]):
             raise own_instructions()
         with run.unlocking_on_error():
             has_begun = run.round or run.state.round >= server_round or run.stopped
-            if not has_begun or not all(map(self._has_header, instructions)):
+            nodes = set(map(self._addressee, instructions))
+            if not has_begun or None in nodes:
                 raise own_instructions()
+            if isinstance(run.round, PlainRound):
+                run.round.keep_only(nodes)
         return instructions
 
     def _then_commit(
@@ -221,7 +257,7 @@ class StrategyBase(ABC, Generic[M]):
         if shown:
             return run.aggregate(run.round, partial(shown.take, replies))
         answers: Answers[TrainReply] = map(  # noqa: C417, as a generator would hold the last reply
-            lambda each: (reader.sender(each), reader.read(each, TrainReply)), replies
+            lambda reply: (reader.sender(reply), reader.read(reply, TrainReply)), replies
         )
         answers = list(answers) if isinstance(replies, Sequence) else answers
         return run.aggregate(run.round, partial(run.round.gather, answers))
@@ -241,7 +277,7 @@ class StrategyBase(ABC, Generic[M]):
         if run := self._opened:
             metrics = self._metrics_in(aggregated)
             if metrics and self._settings.quorum < 1:
-                metrics["scaffold/evaluated-share"] = run.share_of(by_node)
+                metrics["scaffold/evaluated-share"] = share_of(run.state, by_node)
             run.journal.record_evaluation(server_round, metrics, by_node, run.state.members)
             self._after_evaluation(server_round)
         return aggregated

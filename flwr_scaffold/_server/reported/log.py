@@ -29,17 +29,21 @@ class Log:
         self._lost: defaultdict[str, float] = defaultdict(float)  # trust, in all its replies
 
     def warn_once(self, text: str, key: str | None = None) -> None:
-        if self._is_new(key or text):
+        if self.is_new(key or text):
             logger.warning("%s", text)
 
     def faults(self, report: Report) -> None:
         """Log the report's faults, but for the sites of which they have been said before."""
         for fault, everyone in report.faults.items():
-            new = [each for each in everyone if self._is_new((fault, each))]
-            if new and (fault.event != ABOUT_THE_APP or self._is_new(fault.reason)):
+            new = [each for each in everyone if self.is_new((fault, each))]
+            if new and (fault.event != ABOUT_THE_APP or self.is_new(fault.reason)):
                 logger.warning("%s", fault.line(new))
+        if new_sites := [site for site in report.untrained if self.is_new(f"untrained {site}")]:
+            logger.info(
+                "Nothing to train at %s, which has no part in the round.", naming(new_sites)
+            )
         for info, site in report.infos.items():
-            if self._is_new(info):
+            if self.is_new(info):
                 logger.info("At site %r: %s", site, info)
 
     def outliers(self, report: Report) -> None:
@@ -47,9 +51,9 @@ class Log:
         for site, score in report.scores.items():
             size = f"its reply is {score.ratio:,.1f} times the usual size"
             is_suspect = score.excess > _SUSPECT and (
-                score.excess > 2 * _SUSPECT or not self._is_new(f"large {site}")
+                score.excess > 2 * _SUSPECT or not self.is_new(f"large {site}")
             )
-            if is_suspect and self._is_new(f"suspect {site}"):
+            if is_suspect and self.is_new(f"suspect {site}"):
                 logger.warning("Site %r looks broken: %s. %s %s", site, size, _MEND, _LEAVE_OUT)
             elif not score.trust and site not in self._left_out:
                 self._left_out.add(site)
@@ -59,17 +63,17 @@ class Log:
                 logger.info("Site %r is back, and counts in full.", site)
             elif 0 < score.trust < 1:
                 self._lost[site] += 1 - score.trust
-                if self._lost[site] > _MOST_LOST and self._is_new(f"in part {site}"):
+                if self._lost[site] > _MOST_LOST and self.is_new(f"in part {site}"):
                     logger.warning("Site %r counts in part: %s. %s %s", site, size, _MEND, _RAISE)
 
     def coverage(self, state: State[Any], report: Report) -> None:
         """Say once how much of the model is corrected, and name each matrix that is not."""
         x = state.model.x
-        if self._is_new("coverage"):
+        if self.is_new("coverage"):
             trained = state.layout.select(x, "trained")
             averaged = {name: x[name] for name in report.averaged - trained.keys()}
             logger.info("Corrected: %s. Only averaged: %s.", _count(trained), _count(averaged))
-        if new := [name for name in sorted(report.matrices) if self._is_new(f"matrix {name}")]:
+        if new := [name for name in sorted(report.matrices) if self.is_new(f"matrix {name}")]:
             logger.warning(
                 "These matrices changed and have no control, so they are averaged as under FedAvg: "
                 "%s. That is right for statistics. If they are trained, train the received arrays "
@@ -94,6 +98,18 @@ class Log:
         line = "; ".join(filter(None, [", ".join(parts), in_words(own)]))
         logger.info("Round %d%s: %s", number, f"/{last}" if last else "", line)
 
+    def best(self, state: State[Any]) -> None:
+        """Say which round is the best by the monitored metric."""
+        if best := state.best:
+            logger.info(
+                "The best round is %d: %s.", best.round, in_words({best.monitor: best.value})
+            )
+        else:
+            logger.warning(
+                "No round gave monitor=%r a finite value, so the last round's model stands.",
+                state.settings.monitor,
+            )
+
     def quorum(self, settings: Settings, cohort: int) -> None:
         """Warn of a quorum that does nothing, or that may do harm."""
         if settings.quorum < 1 and needed(settings.quorum, cohort) >= cohort:
@@ -115,10 +131,10 @@ class Log:
             reason = f"the run has guard={state.settings.guard}"
         guard = "on" if choices.is_guarded(state) else "off"
         text = f"The server's step is {choices.rule_of(state)}. The guard is {guard}: {reason}."
-        if self._is_new(text):
+        if self.is_new(text):
             logger.info("%s", text)
 
-    def _is_new(self, thing: str | tuple[Fault, object]) -> bool:
+    def is_new(self, thing: str | tuple[Fault, object]) -> bool:
         is_new = hash(thing) not in self._said
         self._said.add(hash(thing))
         return is_new

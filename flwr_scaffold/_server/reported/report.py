@@ -36,7 +36,7 @@ class Fault:
 class SiteMetrics:
     """The user's metrics in one reply, or in one secure sum."""
 
-    site: str | None
+    site: Who
     examples: Any  # that the reply counts for
     metrics: dict[str, Any]
     records: dict[str, Any] = field(default_factory=dict)  # the handler's, under the Message API
@@ -50,6 +50,7 @@ class Report:
     repaired: list[str] = field(default_factory=list)
     late: list[str] = field(default_factory=list)  # accepted, and asked in an earlier round
     missed: list[str] = field(default_factory=list)
+    untrained: list[str] = field(default_factory=list)  # they had nothing to train
     busy: set[str] = field(default_factory=set)  # still working when the round ended
     rejected: int = 0
     not_enrolled: int = 0  # nodes that were asked to enrol in vain
@@ -90,6 +91,11 @@ class Report:
             self.repaired.append(reply.site)
         if reply.source == "lost":  # one that took its control from the ledger has lost nothing
             self.warn("Lost control at {}", reply.site, _LOST)
+
+    def nothing_to_train(self, site: str) -> None:
+        """Record a site without a step to take. That is no fault, unless no site has one."""
+        self.untrained.append(site)
+        self.causes["A site had nothing to train, and returned the arrays as they came."] += 1
 
     def uncontrolled(self, buffers: Arrays, warnings: Sequence[str] = ()) -> None:
         """Record the arrays that a reply has changed and not trained, as statistics and masks."""

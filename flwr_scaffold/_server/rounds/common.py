@@ -26,6 +26,7 @@ class Round(ABC, Generic[C]):
         self.number, self.link, self.report = state.round + 1, link, report
         self.instruction = _shared_instruction(state)
         self.accepted: list[str] = []  # the sites whose replies were folded
+        self.is_idle = False  # no site is meant to train
         self._state: State[C] = state
         self._size, self._cohort_mean = size, CohortMean(state.model.x)
         self._drifts: list[tuple[float, float]] = []  # each reply's weight, and its ‖y − x‖²
@@ -47,7 +48,8 @@ class Round(ABC, Generic[C]):
     def step(self) -> None:
         """Take the server's step, and count the round."""
         state, report = self._state, self.report
-        dormant = silence.count(state.members, self.number, self._silent, self._busy)
+        silent = silence.count(state.members, self.number, self._silent, self._busy)
+        dormant = silence.make_dormant(state.members, self.number, self._silent, silent)
         # x += η_g · mean over the cohort of (y − x)
         if self._drifts:
             drift = weighted_mean(self._drifts)
@@ -58,13 +60,28 @@ class Round(ABC, Generic[C]):
         for site in dormant:
             state.controls.suspend(site)
         if limit := state.settings.retire_after:
-            for site in silence.expire(state.members, limit):
+            for site in silence.expire(state.members, silent, limit):
                 state.controls.remove(site)
         state.round = self.number
-        report.accepted, report.missed, report.busy = self.accepted, list(self._silent), self._busy
+        report.accepted, report.busy = self.accepted, self._busy
+        report.missed = [site for site, kind in self._silent.items() if kind != "untrained"]
 
     def _sample(self, sites: list[str], count: int) -> list[str]:
         return sample(sites, count, f"{self._state.seed}/{self._state.round}/train")
+
+
+class IdleRound(Round[C]):
+    """A round that only evaluates, as under FedAvg's `fraction_train=0`."""
+
+    def instruct(self) -> Instructions:
+        self.is_idle = True
+        return []
+
+    def gather(self, answers: Answers[TrainReply]) -> None:
+        """No site was asked."""
+
+    def offer_again(self) -> None:
+        """No site is to be asked."""
 
 
 def rounding_seed(state: State[Any]) -> int:

@@ -35,16 +35,17 @@ class Enrolment:
     def __init__(self, state: State[Any], ledger: Ledger | None) -> None:
         """The sites' first controls go into the `ledger`. Without one they give none."""
         self._state, self._ledger = state, ledger
-        self._init = state.settings.init if ledger and state.settings.controls else None
+        self._init: Init | None = None
 
-    def run(self, link: Link, report: Report) -> None:
-        """Enrol the nodes that are due."""
-        members = self._state.members
+    def run(self, link: Link, report: Report, *, will_train: bool) -> None:
+        """Enrol the nodes that are due. For a round that only evaluates, none gives a control."""
+        members, settings = self._state.members, self._state.settings
+        self._init = settings.init if will_train and self._ledger and settings.controls else None
         self._attempt(link, report, self._state.round + 1)
         for _ in range(ATTEMPTS - 1):
             if not members.present():
                 self._attempt(link, report, None)
-        if not members.connections and not members.expired:
+        if will_train and not members.connections and not members.expired:
             raise ScaffoldError(f"No site could enrol.{explain(report.causes)}")
 
     def _attempt(self, link: Link, report: Report, due_in: int | None) -> None:
@@ -79,7 +80,7 @@ class Enrolment:
         self._admit(report, {node: replies[node] for node in replies.keys() & members.online})
         failed = asked - pending_enrolments(link).keys() - members.enrolled_nodes()
         for node in sorted(failed):
-            report.warn("{} did not enrol", node, "A site takes no part until it has.")
+            report.warn("{} did not enrol", node, "A site does not train until it has.")
             members.postpone(node, number)
         report.not_enrolled = len(failed)
         if failed - members.online:  # it may crash each time, and return under a new id
@@ -113,6 +114,8 @@ class Enrolment:
             request = None if node is None or node in replies else requests.get(node)
             if isinstance(reply, Failure):
                 report.failure(node, reply)
+                if node and reply.kind == "error":
+                    state.members.failed_to_enrol.add(node)
             elif not request or request.id != reply.request_id:
                 report.reject(reply.site, "It is late or repeated.")
             elif self._accept(reply, request, instruction.model, report):
@@ -158,6 +161,7 @@ class Enrolment:
         claimants = defaultdict(set)
         for node, reply in ordered:
             claimants[reply.site].add(node)
+            members.failed_to_enrol.discard(node)
         known, bind = set(members.sites), state.settings.bind_nodes
         admitted, with_control = [], set(state.controls.entries)
         for node, reply in ordered:
@@ -217,13 +221,13 @@ def _declare(state: State[Any], layout: Layout) -> None:
     """Take the majority's layout, and with it the arrays' names."""
     x = dict(zip(layout.roles, state.model.x.values(), strict=True))
     state.layout, state.model = layout, Model(x, x)
-    state.fingerprints = {k: fingerprint(each) for k, each in layout.select(x, "frozen").items()}
+    state.fingerprints = {name: fingerprint(x[name]) for name in layout.select(x, "frozen")}
 
 
-def _difference(ours: Layout, theirs: Layout | None) -> str | None:
-    if not theirs or not ours.declared:
+def _difference(agreed: Layout, own: Layout | None) -> str | None:
+    if not own or not agreed.declared:
         return None
-    for expected, found in zip(_describe(ours), _describe(theirs), strict=True):
+    for expected, found in zip(_describe(agreed), _describe(own), strict=True):
         if found != expected:
             return (
                 f"It has {found} where the federation has {expected}. "

@@ -9,13 +9,14 @@ from ..stored.ledger import Ledger, Sizes
 from .weigh import FEWEST_SITES, Candidate, Score, weigh
 
 LARGEST_FIRST_COHORT = 21  # sites, which stand for a majority of any more
+_TRIES = 10  # rounds that ask for a majority, which may have nothing to train
 _TOO_FEW = f"It takes {FEWEST_SITES} sites that have answered to tell what is usual."
 
 
 def fewest_replies(state: State[Any]) -> int:
     """How many replies a round needs. Under a limit, a majority must first say what is usual."""
     members = len(state.members.sites)
-    if not state.settings.outlier_limit or members < FEWEST_SITES:
+    if not state.settings.outlier_limit or members < FEWEST_SITES or state.round >= _TRIES:
         return 1
     majority = max(members // 2 + 1, FEWEST_SITES)
     trained = sum(entry.steps > 0 for entry in state.controls.entries.values())

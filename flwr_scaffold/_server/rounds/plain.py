@@ -5,7 +5,7 @@ instruction names the one that its site must hold, and a reply counts whole or n
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -60,9 +60,9 @@ class PlainRound(Round[Ledger]):
         self._requests = _pending_training(link)  # by node: earlier rounds', and then this one's
         self._was_busy = busy_sites(link.pending())  # when the round began
         self._chance = 1.0  # of an idle site to be sampled
-        self._answering: set[int | None] = (
-            set()
-        )  # the nodes that have answered, if only with errors
+        self._answering: set[int | None] = set()  # the nodes that have answered, if only in error
+        self._untrained: set[str] = set()  # the sites that have answered with nothing to train
+        self._chosen: list[str] | None = None  # by a subclass, if it has left some sites out
         self._tie_votes = TieVotes()
         self._guard_factors: list[tuple[float, float]] = []  # each after its reply's weight
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
@@ -80,6 +80,16 @@ class PlainRound(Round[Ledger]):
         )
         return self._ask(cohort + sorted(idle & beside))
 
+    def keep_only(self, nodes: Collection[int | None]) -> None:
+        """Withdraw the instructions that a subclass does not send. Their sites are not missed."""
+        new = [request for request in self._requests.values() if request.round == self.number]
+        if withdrawn := [request for request in new if request.node not in nodes]:
+            for request in withdrawn:
+                del self._requests[request.node]
+                self._pass_over(request.site)
+            self._chosen = [request.site for request in new if request.node in nodes]
+            self.is_idle = not self._requests
+
     def gather(self, answers: Answers[TrainReply]) -> None:
         """Check, weigh and fold each reply. A site without a good one counts as not selected."""
         if not self._quorum:  # otherwise timing decides the result anyway
@@ -87,8 +97,10 @@ class PlainRound(Round[Ledger]):
         self._take(self._checked(answers))
 
     def offer_again(self) -> None:
-        self._silent, self.report.rejected = {}, 0
-        self.gather(self.link.exchange(self._ask(self._state.members.present()), TrainReply))
+        self._silent, self._untrained, self.report.rejected = {}, set(), 0
+        present = self._state.members.present()
+        sites = [site for site in present if self._chosen is None or site in self._chosen]
+        self.gather(self.link.exchange(self._ask(sites), TrainReply))
 
     def check(self, node: int | None, reply: TrainReply | Failure) -> Update | None:
         """The update in a reply, unless there is a reason to refuse it, which is reported."""
@@ -104,6 +116,9 @@ class PlainRound(Round[Ledger]):
         try:
             request = self._answered_request(request, reply)
             check_own_state(state, request.site, reply.own_state, request.round, self.report)
+            if not reply.steps:
+                self._take_untrained(request, reply)
+                return None
             update = check_reply(reply, request, state)
             check_shapes(reply.buffers, self._shapes)
         except RejectedError as reason:
@@ -151,9 +166,9 @@ class PlainRound(Round[Ledger]):
         self._balance()
         self._busy = busy_sites(self.link.pending())
         requests, self._requests = self._requests.values(), _pending_training(self.link)
-        accepted = set(self.accepted)
+        answered = self._untrained.union(self.accepted)
         for request in requests:
-            if request.node not in self._requests and request.site not in accepted:
+            if request.node not in self._requests and request.site not in answered:
                 self._give_up(request)
         ledger.resum_if_imprecise()
 
@@ -333,6 +348,23 @@ class PlainRound(Round[Ledger]):
         start, _ = update.request.broadcast.arrays()
         trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
         return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
+
+    def _take_untrained(self, request: TrainRequest, reply: TrainReply) -> None:
+        """Take in the reply of a site that had nothing to train."""
+        members, request.is_answered = self._state.members, True
+        members.sites[reply.site].unanswered = 0
+        members.connections[reply.site].in_step = reply.stored
+        self._untrained.add(reply.site)
+        self._pass_over(reply.site)
+        self.report.nothing_to_train(reply.site)
+        if self._quorum:
+            self._quorum.excuse(request.node)
+
+    def _pass_over(self, site: str) -> None:
+        """A site has no part in this round. Only its old control, if c has one, grows stale."""
+        self._state.members.sites[site].backoff = None  # to ask it again costs no timeout
+        if (entry := self._state.controls.entries.get(site)) and entry.counted:
+            self._silent[site] = "untrained"
 
     def _give_up(self, request: TrainRequest) -> None:
         members, site = self._state.members, request.site

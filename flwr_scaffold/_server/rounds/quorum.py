@@ -2,7 +2,7 @@
 
 A slow site's control stays in c, so the others go on descending its loss too. That holds only
 while the control is fairly fresh, so a round waits if the sites would be too late, by weight.
-A site that hangs goes dormant, and no round waits for a dormant site.
+A site that hangs goes dormant, and no training waits for a dormant site.
 """
 
 import math
@@ -47,11 +47,10 @@ class Quorum:
     def start(self, pending: list[Request]) -> None:
         members = self._state.members
         sites = set(members.sites) - members.dormant() if members.awake() else members.sites
-        self._awaited = {
-            request
-            for request in pending
-            if request.site in sites and (self._task == "train" or self._counts(request))
-        }
+        if self._task == "train":
+            self._awaited = {request for request in pending if request.site in sites}
+        else:
+            self._awaited = set(filter(self._counts, pending))
         self._cohort = set(filter(self._counts, self._awaited))
         self._asked = {request.node for request in self._cohort}
         self._on_time = deque(sorted(self._awaited, key=_overdue_at))
@@ -66,6 +65,10 @@ class Quorum:
             self.usable += 1
         if changes_shares:
             self._lateness = None
+
+    def excuse(self, node: int) -> None:
+        """Take a node that had nothing to train out of the cohort."""
+        self._asked.discard(node)
 
     def finished(self, request: Request) -> None:
         if request in self._newest and request.took is not None:

@@ -19,6 +19,7 @@ from ..._core.algorithm import Arrays, blocks, cast_like
 from ..._core.contribution import FEWEST_SITES, MOST_SITES, Contribution
 from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction, TrainReply
+from ..members import Backoff
 from ..reported.report import Report, SiteMetrics
 from ..silence import Silence
 from ..state import State
@@ -57,8 +58,13 @@ class SecureRound(Round[Totals]):
         size: CohortSize,
         *,
         is_resuming: bool,
+        untrained: dict[str, Backoff],
     ) -> None:
-        """In the first round after a resume, sites may well have no state."""
+        """In the first round after a resume, sites may well have no state.
+
+        `untrained` says when to try again at each site that had nothing to train and is not in the
+        totals. Each such try takes a fresh sum.
+        """
         if not FEWEST_SITES <= (sites := len(state.members.sites)) <= MOST_SITES:
             raise ScaffoldError(
                 f"secure_aggregation needs {FEWEST_SITES} to {MOST_SITES:,} sites, and {sites:,} "
@@ -66,7 +72,7 @@ class SecureRound(Round[Totals]):
             )
         super().__init__(state, link, report, size)
         self._link, self._totals, self._is_resuming = link, state.controls, is_resuming
-        self._drop_outs = Counter[str]()
+        self._untrained, self._drop_outs = untrained, Counter[str]()
         self._last_failures: dict[str, Silence] = {}
 
     def instruct(self) -> Instructions:
@@ -83,7 +89,8 @@ class SecureRound(Round[Totals]):
         """Let a cohort train or, if the totals do not stand for the sites at hand, all of them."""
         state, totals = self._state, self._totals
         self._drop_outs.clear()
-        due = set(state.members.due(self.number))
+        later = {site for site, wait in self._untrained.items() if wait.next_round > self.number}
+        due = set(state.members.due(self.number)) - later
         totals.admitted = totals.admitted or set(state.members.sites)
         live = due & totals.admitted | self._joiners(due - totals.admitted)
         if not totals.stale and live <= totals.ids.keys():
@@ -91,8 +98,12 @@ class SecureRound(Round[Totals]):
             self._add_changes(set(self._sample(sorted(live), count)))
         if (totals.stale or not live <= totals.ids.keys()) and not self.accepted:
             self._sum_afresh(live)
-        missed = sorted(self._drop_outs.keys() - set(self.accepted))
-        self._silent = {site: self._last_failures[site] for site in missed}
+        self._silent = {}
+        for site in sorted(self._drop_outs.keys() - set(self.accepted)):
+            if self._last_failures[site] == "untrained" and site not in totals.ids:
+                self._untrained.setdefault(site, Backoff()).postpone(self.number)
+            else:
+                self._silent[site] = self._last_failures[site]
 
     def _joiners(self, waiting: set[str]) -> set[str]:
         """The new sites that may join now. A lone one's control would show in the totals."""
@@ -110,6 +121,7 @@ class SecureRound(Round[Totals]):
                 self._totals.add(*summed)
             if summed or self._totals.stale:
                 return
+            cohort -= set(self.report.untrained)
 
     def _sum_afresh(self, live: set[str]) -> None:
         """Sum every w_i·c_i, in disjoint groups, none so small as to give a site away."""
@@ -191,6 +203,11 @@ class SecureRound(Round[Totals]):
         return total, dict.fromkeys(summed, instruction.request_id)
 
     def _drop_out(self, site: str, failure: Failure) -> None:
+        if contribution.NOTHING_TO_TRAIN in failure.reason:
+            self.report.nothing_to_train(site)
+            self._state.members.sites[site].backoff = None
+            self._drop_outs[site], self._last_failures[site] = _MOST_DROP_OUTS, "untrained"
+            return
         has_lost_control = failure.reason == contribution.LOST_CONTROL
         if not (self._is_resuming and has_lost_control):
             self.report.missing("{} dropped out", site, failure.reason)
@@ -227,12 +244,13 @@ class SecureRound(Round[Totals]):
         buffers = {k: np.asarray(x[k] + move) for k, move in moves.items() if k not in trained}
         pieces = {name: blocks(move) for name, move in moves.items() if name in trained}
         self._cohort_mean.add(weight, pieces, buffers, {})
-        report.uncontrolled({name: cast_like(each, x[name]) for name, each in buffers.items()})
+        report.uncontrolled({name: cast_like(y, x[name]) for name, y in buffers.items()})
         self._drifts.append((weight, figures["drift"] / weight))
         if guarded := figures["guarded"]:
             report.measure("correction-kept", guarded, figures["guard_factor"] / guarded)
         for site in sites:
             self.accepted.append(site)
+            self._untrained.pop(site, None)
             state.members.heard(site, self.number, in_step=True)
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from ..._core import storage
 from ..._core.errors import ScaffoldError
 from ..._core.layout import Layout
+from ..best import Best
 from ..members import Member, Members
 from ..model import Model
 from ..reported.history import HISTORY
@@ -43,6 +44,7 @@ class _Metadata(BaseModel):
     lapsed: list[str] = []  # the sites that have expired
     controls: dict[str, Any]
     train_config: dict[str, str] | None = None
+    best: Best | None = None
 
 
 def is_part_of_a_run(path: Path) -> bool:
@@ -50,8 +52,8 @@ def is_part_of_a_run(path: Path) -> bool:
     path = path.resolve()
     if path.parent.name == CONTROLS and (path.parent.parent / CHECKPOINT).exists():
         return True
-    ours = CHECKPOINT, RUN_ID, _FROZEN, HISTORY, LOCK
-    return path.name.lower() in ours and (path.parent / CHECKPOINT).exists()
+    names = CHECKPOINT, RUN_ID, _FROZEN, HISTORY, LOCK
+    return path.name.lower() in names and (path.parent / CHECKPOINT).exists()
 
 
 def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, Any]) -> None:
@@ -59,10 +61,13 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
     layout, model, members = state.layout, state.model, state.members
     if state.fingerprints and not (folder / CHECKPOINT).exists():
         storage.write(folder / _FROZEN, {"model": layout.select(model.x, "frozen")}, durable=True)
-    x, result = (layout.select(each, "trained", "buffer") for each in (model.x, model.result))
+    x = layout.select(model.x, "trained", "buffer")
+    result = layout.select(model.result, "trained", "buffer")
+    best = state.stored_best.arrays if state.stored_best else {}
     groups = {
         "model": x,
         "result": {name: array for name, array in result.items() if array is not x[name]},
+        "best": {name: array for name, array in best.items() if array is not model.result[name]},
         "total": state.controls.total,
         **{_MOMENT + name: arrays for name, arrays in model.moments.items()},
     }
@@ -82,6 +87,7 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
         lapsed=sorted(members.expired),
         controls=state.controls.metadata(),
         train_config=state.train_config,
+        best=state.stored_best,
     )
     storage.write(folder / CHECKPOINT, groups, metadata.model_dump_json(), durable=True)
 
@@ -115,6 +121,10 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         if group.startswith(_MOMENT)
     }
     total, result = groups.get("total", {}), layout.tie(x | groups.get("result", {}))
+    if metadata.best:
+        metadata.best.arrays = layout.select(result, "trained", "buffer", "tied") | groups.get(
+            "best", {}
+        )
     state: State[Any] = State(
         settings=settings,
         seed=metadata.seed,
@@ -128,6 +138,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         if settings.secure_aggregation
         else Ledger(folder / CONTROLS, total, _ledger_metadata(metadata)),
         train_config=metadata.train_config,
+        stored_best=metadata.best,
         is_adaptive=metadata.is_adaptive,
         has_old_step=metadata.has_old_step,
     )
@@ -146,9 +157,9 @@ def _ledger_metadata(metadata: _Metadata) -> LedgerMetadata:
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1's metadata in today's form. It had one record for a member and its entry."""
     progress, members, entries = old["progress"], {}, {}
-    for site, each in old["members"].items():
-        members[site] = Member(each["node"], each["last_heard"], each["missed"])
-        entries[site] = {name: each[name] for name in ("weight", "version", "squared_norm")}
+    for site, record in old["members"].items():
+        members[site] = Member(record["node"], record["last_heard"], record["missed"])
+        entries[site] = {name: record[name] for name in ("weight", "version", "squared_norm")}
     sampling = {
         "fraction": progress["settings"].pop("fraction of sites per round"),
         "minimum": progress["settings"].pop("fewest sites per round"),

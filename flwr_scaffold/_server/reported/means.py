@@ -1,0 +1,38 @@
+"""The mean of the metrics that the sites report."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._core.errors import naming
+from .log import Log
+from .report import SiteMetrics
+
+
+def mean_metrics(reports: Sequence[SiteMetrics], log: Log, task: str) -> dict[str, Any]:
+    """Each metric's mean by examples, over the sites that report a finite value for it.
+
+    A metric that is finite nowhere is NaN, so that a run which has diverged shows it.
+    """
+    reports = sorted(reports, key=lambda report: str(report.site))  # as sums round
+    means = {}
+    for name in dict.fromkeys(name for report in reports for name in report.metrics):
+        having = [report for report in reports if name in report.metrics]
+        if len({np.shape(report.metrics[name]) for report in having}) > 1:
+            log.warn_once(f"The {task} metric {name!r} is left out: its lists differ in length.")
+            continue
+        values = np.ma.masked_invalid([report.metrics[name] for report in having]).astype(float)
+        mean = np.ma.average(values, axis=0, weights=[report.examples for report in having])
+        means[name] = np.ma.filled(mean, np.nan).tolist()
+        lacking = [
+            report.site
+            for report in reports
+            if not np.isfinite(report.metrics.get(name, np.nan)).all()
+        ]
+        if new := [site for site in lacking if log.is_new(f"{task} {name!r} at {site!r}")]:
+            log.warn_once(
+                f"No finite {name!r} in the {task} metrics of {naming(new)}. The mean is over the "
+                "sites that have one."
+            )
+    return means
