@@ -35,15 +35,15 @@ class _Answer:
 
 
 class InProcessGrid(Grid):
-    """Nodes that run a ``ClientApp`` of either API here, one message at a time::
+    """A ``Grid`` whose nodes run a ``ClientApp`` of either API here, one message at a time::
 
         grid = InProcessGrid(client_app, sites=4)
         result = Scaffold().start(grid, arrays)  # or: grid.serve(server_app)
 
-    It fails where one of Flower's engines does. Messages are serialised, and must be pushed as a
-    list. Node ids are random, and replies come out of order. A reply that is not pulled before its
-    node disconnects is lost, and so is a message whose TTL passes while its node is busy.
-    ``Context.state`` drops what a handler that raised has written, and what takes it above 100 MB.
+    It is as strict as Flower's engines. Messages are serialised, and must be pushed as a list.
+    Node ids are random, and replies come out of order. A reply that is not pulled before its node
+    disconnects is lost, and so is a message whose TTL passes while its node is busy. Changes to
+    ``Context.state`` are dropped if the handler raises, or if they take it above 100 MB.
 
     Parameters
     ----------
@@ -54,7 +54,7 @@ class InProcessGrid(Grid):
     seconds
         How long a site takes to train or to evaluate: a list in the order of ``sites``, a dict by
         site (one that is left out takes 1), or a function of the site. Nothing really waits: the
-        grid then has a simulated ``clock``, by which timeouts and ``scaffold/seconds`` go too.
+        grid then has a simulated ``clock``, which timeouts and ``scaffold/seconds`` follow.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class InProcessGrid(Grid):
         self._seconds_of = None if seconds is None else _by_site(seconds, ids)
         self.clock = Clock() if seconds is None else SimulatedClock()
         self._free_at: dict[int, float] = {}  # by node, as each takes one message at a time
-        self._phases: dict[tuple[str, str], float] = {}  # when `send_and_receive` began each
+        self._phases: dict[tuple[str, str], float] = {}  # when each round's phase began
         self._to_lose: Counter[Site] = Counter()
         self._lock = threading.RLock()  # the NumPyClient API sends from several threads
         for site in ids:
@@ -167,9 +167,8 @@ class InProcessGrid(Grid):
             ends = [self._answers[key].ready if key in self._answers else math.inf for key in ids]
             deadline = math.inf if timeout is None else start + timeout
             self.clock.advance(min(max(ends), deadline))
-            return self.pull_messages(
-                k for k, end in zip(ids, ends, strict=True) if end <= deadline
-            )
+            in_time = [key for key, end in zip(ids, ends, strict=True) if end <= deadline]
+            return self.pull_messages(in_time)
 
     def get_node_ids(self) -> list[int]:
         return list(self._contexts)
@@ -196,7 +195,7 @@ class InProcessGrid(Grid):
             return []
         for message in messages:
             compatibility.assign_id(message)
-        # A deployment's grid reads its argument a second time, too.
+        # A generator is now used up. It fails here as it does in a deployment.
         if not (pushed := list(messages)):
             raise ValueError("`messages_list` must not be empty. Push a list, not a generator.")
         with self._lock:
@@ -211,12 +210,12 @@ class InProcessGrid(Grid):
         return [message.metadata.message_id for message in pushed]
 
     def _duration(self, message: Message, reply: Message | None) -> float:
-        """An exchange of keys takes no time, nor does an enrolment that measures no gradient."""
+        """The seconds that a message takes: 0 to exchange keys, or to enrol without a gradient."""
         site = self._sites.get(message.metadata.dst_node_id)
         if not self._seconds_of or site is None:
             return 0.0
-        task = packets.text_in(message.content, "task")
-        init = reply and reply.has_content() and packets.text_in(reply.content, "init")
+        task = packets.header_in(message.content).get("task")
+        init = reply and reply.has_content() and packets.header_in(reply.content).get("init")
         is_for_keys = compatibility.is_stage(message.content) and not task
         if is_for_keys or (task == "enrol" and init != "gradient"):
             return 0.0

@@ -7,7 +7,7 @@ An *anchor* α_k is a point at which a site took a gradient the last time it tra
 γ_k is the stochastic gradient that it got there. The package cites the parts of one lemma:
 
     L1  c_i is the mean of the site's K draws.
-    L2  c_i less the mean of the true gradients at the anchors has expectation zero.
+    L2  c_i minus the mean of the true gradients at the anchors has expectation zero.
     L3  Its expected squared norm is at most σ²/K, where σ² bounds the variance of one draw.
     L4  A site that is not selected keeps its control, its anchors and its draws.
     L5  c is the weighted mean of all members' controls, whoever has taken part.
@@ -25,8 +25,8 @@ import numpy as np
 NDArray = np.ndarray[Any, np.dtype[Any]]
 Arrays = dict[str, NDArray]
 
-BLOCK = 1 << 16  # values
-_LONGEST_REST = 10  # rounds that a site keeps the control of an array which only others train
+BLOCK = 1 << 16  # values that are worked on at a time
+_OLDEST = 10  # rounds for which a site keeps the control of an array that only other sites train
 
 
 def control_dtype(array: NDArray) -> np.dtype[Any]:
@@ -47,24 +47,23 @@ def cast_like(values: NDArray, like: NDArray) -> NDArray:
 
 
 def as_held(array: NDArray, dtype: str) -> NDArray:
-    """The array after the rounding that a model of floats in this dtype gives it."""
+    """The array as it would be after loading it into a model of this floating-point dtype."""
     if dtype == "bfloat16":  # which NumPy lacks: the upper half of a float32, rounded to even
         bits = array.astype(np.float32).view(np.uint32)
-        return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000, np.uint32).view(
-            np.float32
-        )
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        return np.asarray(rounded, np.uint32).view(np.float32)
     with np.errstate(over="ignore"):
         return array if np.dtype(dtype).itemsize >= array.itemsize else array.astype(dtype)
 
 
 def is_same(one: NDArray, other: NDArray) -> bool:
-    """Whether two arrays are equal, which is seen at a glance if they view one message's bytes."""
+    """Whether two arrays are equal. Two views of one message's bytes need no comparing."""
     shares_bytes = isinstance(one.base, bytes) and one.base is other.base
     return one is other or shares_bytes or np.array_equal(one, other, equal_nan=True)
 
 
 def blocks(array: NDArray) -> list[NDArray]:
-    """An array as flat pieces, whose temporaries stay in the cache. Contiguous ones give views."""
+    """An array as flat pieces that fit the CPU's cache. They are views if it is contiguous."""
     flat = array.reshape(-1)
     return [flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK)]
 
@@ -80,7 +79,7 @@ def sample(array: NDArray, count: int = 16) -> NDArray:
 
 
 def sample_places(size: int, count: int = 16) -> NDArray:
-    """Where `sample` looks. Steps of the golden ratio do not fall in line with any row's length."""
+    """The indices for `sample`. Spacing them by the golden ratio keeps them out of one column."""
     if size <= count:
         return np.arange(size)
     return np.asarray(np.arange(count) * (math.sqrt(5) - 1) / 2 % 1 * size, np.int64)
@@ -95,13 +94,13 @@ def norm(arrays: Iterable[NDArray]) -> float:
 
 
 def zero_control(parameters: Arrays) -> Arrays:
-    return {name: np.zeros(each.shape, control_dtype(each)) for name, each in parameters.items()}
+    return {name: np.zeros(x.shape, control_dtype(x)) for name, x in parameters.items()}
 
 
 def starting_control(own: Arrays, global_control: Arrays, parameters: Arrays) -> Arrays:
-    """The c_i that a round starts from. Where a site has none, it is c: no correction."""
+    """The c_i that a round starts from. Where a site has none it takes c, so that c − c_i is 0."""
     known = global_control | own
-    unknown = zero_control({name: each for name, each in parameters.items() if name not in known})
+    unknown = zero_control({name: x for name, x in parameters.items() if name not in known})
     return {name: known[name] if name in known else unknown[name] for name in parameters}
 
 
@@ -110,27 +109,27 @@ def next_control(control: Arrays, delta: Arrays) -> Arrays:
     return {name: np.asarray(array + delta[name]) for name, array in control.items()}
 
 
-def resting(control: Arrays, trained: Collection[str], forget: Collection[str]) -> Arrays:
+def untrained_part(control: Arrays, trained: Collection[str], forget: Collection[str]) -> Arrays:
     """The part of c_i that stays as it was, for arrays that the site did not train this time."""
+    dropped = {*trained, *forget}
+    return {name: array for name, array in control.items() if name not in dropped}
+
+
+def next_ages(
+    ages: Mapping[str, int], untrained: Iterable[str], trained_by_others: Collection[str]
+) -> dict[str, int]:
+    """The age of the control of each array that the site did not train this time.
+
+    It starts at 0, and grows by one if other sites have trained the array since its last round.
+    """
     return {
-        name: array for name, array in control.items() if name not in trained and name not in forget
+        name: ages[name] + (name in trained_by_others) if name in ages else 0 for name in untrained
     }
 
 
-def aged(ages: Mapping[str, int], rests: Iterable[str], others: Collection[str]) -> dict[str, int]:
-    """The age of each resting control: in how many of the site's rounds `others` held its array.
-
-    `others` are the arrays that other sites have trained since the site's last round.
-    """
-    new = dict.fromkeys(rests, 0)
-    for name in new.keys() & ages.keys():
-        new[name] = ages[name] + 1 if name in others else ages[name]
-    return new
-
-
 def too_old(ages: Mapping[str, int]) -> list[str]:
-    """The arrays that a site has left to others. Its old control would pull them for ever."""
-    return [name for name, age in ages.items() if age >= _LONGEST_REST]
+    """The arrays whose old control a site must drop, or it would bias their training for ever."""
+    return [name for name, age in ages.items() if age >= _OLDEST]
 
 
 def sgd_move(
@@ -153,7 +152,7 @@ def sgd_move(
 
 
 def weighted_mean(pairs: Collection[tuple[float, float]]) -> float:
-    """The mean of values that each come after their weight. Their order cannot change it."""
+    """The weighted mean of (weight, value) pairs. Their order cannot change the result."""
     total = math.fsum(weight * value for weight, value in pairs)
     return total / math.fsum(weight for weight, _ in pairs)
 
@@ -165,7 +164,7 @@ class CohortMean:
         self._model, self._weight = model, 0.0
         self._moves: Arrays = {}  # Σ w_i (y_i − x)
         self._buffers: dict[str, tuple[NDArray, float]] = {}  # Σ w_i y_i, and Σ w_i
-        self._cached: dict[str, tuple[NDArray, float]] = {}  # likewise
+        self._cached: dict[str, tuple[NDArray, float]] = {}  # the same, for cached buffers
 
     def add(
         self,
@@ -177,8 +176,8 @@ class CohortMean:
     ) -> float:
         """Take in a site's y − x, as `blocks`, and its changed buffers. Return ‖y − x‖².
 
-        The mean gets y − x times `scale`.
-        An array that this site has tied to another moves with it, as other sites may not tie it.
+        The mean gets y − x times `scale`. `ties` maps an array to the one whose weights it shares
+        at this site. It gets that array's move too, since other sites may train the two apart.
         """
         self._weight += weight
         followers = defaultdict(list)
@@ -195,12 +194,12 @@ class CohortMean:
         return drift
 
     def add_cached(self, weight: float, buffers: Arrays) -> None:
-        """Take in the buffers of a site that has sent no y − x."""
-        alike = {k: each for k, each in buffers.items() if each.shape == self._model[k].shape}
+        """Take in the last known buffers of a site that has not replied in this round."""
+        alike = {name: y for name, y in buffers.items() if y.shape == self._model[name].shape}
         _add_weighted(self._cached, weight, alike)
 
     def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
-        """scale · mean of (y − x), in the memory of the sums."""
+        """scale · mean of (y − x). It reuses the memory of the sums, so call it only once."""
         update = {name: self._total(name) for name in trained}
         for name, total in update.items():
             del self._moves[name]
@@ -215,7 +214,7 @@ class CohortMean:
         means = {}
         for name in {**self._buffers, **self._moves}:
             x, (total, share) = self._model[name], self._buffers.get(name, (np.zeros(()), 0.0))
-            if share and total.shape != x.shape:  # training has sized it
+            if share and total.shape != x.shape:  # training has changed its shape
                 means[name] = np.asarray(total / share)
                 continue
             if share < self._weight:  # the other sites left it as it was, or moved it by a tie

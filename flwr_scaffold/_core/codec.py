@@ -14,7 +14,7 @@ from .algorithm import BLOCK, Arrays, NDArray, blocks, control_dtype, in_blocks,
 Bits = Literal[8, 4] | None
 Form = tuple[tuple[int, ...], np.dtype[Any]]
 
-_GROUP = 256
+_GROUP = 256  # values that share a scale
 
 
 def encode(arrays: Arrays, bits: Bits, seed: str) -> Arrays:
@@ -36,9 +36,9 @@ def encode_control(
 ) -> tuple[Arrays, dict[str, float]]:
     """c + λx packed, and λ for each array.
 
-    Rounding errs by a share of the largest value nearby, so what is rounded must tend to zero.
-    Under weight decay c tends to −λx, hence the λ. Where a mask holds x at zero c stays large, so
-    those values are packed apart. Where no site has a gradient, c stays exactly zero.
+    The rounding error grows with the largest value in a group, so what is packed must tend to 0.
+    Under weight decay c tends to −λx, so λx is added. Where a mask holds x at 0, c stays large, so
+    those values are packed apart. Where no site has a gradient, c stays exactly 0.
     """
     if not bits:
         return control, {}
@@ -80,9 +80,11 @@ def form(parameter: NDArray, bits: Bits) -> Form:
 
 
 def step_norm(packed: Arrays, bits: Bits, model: Arrays) -> float:
-    """The norm of one rounding step in every value, which bounds the norm of the rounding."""
+    """A bound on the norm of the rounding error: each value is off by at most its scale."""
+    if not bits:
+        return 0.0
     total = 0.0
-    for name, array in packed.items() if bits else []:
+    for name, array in packed.items():
         scales, _ = _split(array, model[name])
         sizes = np.minimum(_GROUP, np.arange(model[name].size, 0, -_GROUP))
         total += float(np.square(scales, dtype=float) @ sizes)
@@ -106,7 +108,7 @@ def _fit_decay(control: NDArray, parameter: NDArray) -> float:
 
 
 def _pack(array: NDArray, bits: int, seed: str, zeros: NDArray | None = None) -> NDArray:
-    """The one code that is no multiple marks the `zeros`, which `_unpack` will not shift."""
+    """An array as bytes. Values marked in `zeros` get a spare code, and unpack to exactly 0."""
     marks = blocks(zeros) if zeros is not None and zeros.any() else None
     random, levels = np.random.default_rng(xxhash.xxh3_64_intdigest(seed.encode())), _levels(bits)
     all_scales, all_codes = [], []
@@ -129,7 +131,7 @@ def _pack(array: NDArray, bits: int, seed: str, zeros: NDArray | None = None) ->
 
 
 def _unpack(packed: NDArray, bits: int, parameter: NDArray, decay: float = 0.0) -> NDArray:
-    """The packed values, less `decay` times the parameter."""
+    """The packed values, minus `decay` times the parameter."""
     scales, all_codes = _split(packed, parameter)
     values = np.empty(scales.size * _GROUP, scales.dtype)
     for index, block in enumerate(blocks(values)):
@@ -163,7 +165,7 @@ def _grouped(values: NDArray) -> NDArray:
 
 
 def _levels(bits: int) -> int:
-    return (1 << bits - 1) - 1
+    return (1 << (bits - 1)) - 1  # on each side of 0
 
 
 def _ceil(count: int, size: int) -> int:

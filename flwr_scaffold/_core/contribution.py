@@ -1,7 +1,7 @@
 """What a site puts into a secure sum, as one vector of whole numbers.
 
-Each value is written as digits of 29 bits, which add up exactly. An array needs one digit once
-its range is known from the last sum, and three until then. Nothing is ever clipped.
+Each value is written as digits of 29 bits, which add up exactly. In the first sum a value takes
+three digits. Later the last sum tells each array's range, and one is enough. Nothing is clipped.
 """
 
 import math
@@ -14,7 +14,7 @@ from .algorithm import Arrays, NDArray
 from .errors import ScaffoldError
 
 FEWEST_SITES = 3  # in one sum: of two, each would learn the other's part
-MOST_SITES = 1023  # whose digits fit the modulus
+MOST_SITES = 1023  # with more, the sum of the digits could overflow SecAgg+'s modulus
 DIGIT = 2**29
 MOST_METRICS = 64  # numbers
 LONGEST_VECTOR = 2.1e9  # bytes. With the rest of its message it must fit gRPC's 2 GiB.
@@ -26,7 +26,8 @@ NOTHING_TO_TRAIN = "It has nothing to train."
 
 Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
 
-_WIDE = [2.0**24, 2.0**-5, 2.0**-34]  # the digits' units
+# What each digit is worth: in an array whose range is not known, and in a single number.
+_WIDE = [2.0**24, 2.0**-5, 2.0**-34]
 _SCALAR = [2.0 ** (63 - 29 * digit) for digit in range(6)]
 _FIGURES = (
     "weight",
@@ -42,10 +43,10 @@ _FIGURES = (
 
 @dataclass
 class Contribution:
-    """One site's part or, as all of it adds up, the sum of several."""
+    """One site's part of a secure sum. The sum of several has the same form."""
 
     arrays: Arrays  # w_i(y − x) as "move/NAME", and the change of w_i·c_i as "control/NAME"
-    figures: dict[str, float]
+    figures: dict[str, float]  # the single numbers that `_FIGURES` names
     trained: dict[str, float]  # by name, 1 if the site has trained the array
     metrics: list[float]  # each times the site's examples
     peaks: dict[str, float]  # by key, the largest magnitude
@@ -75,7 +76,7 @@ def encode(contribution: Contribution, ranges: Ranges) -> NDArray:
     ]
     parts = [
         (np.array(scalars), _SCALAR),
-        *((a, _units(k, ranges)) for k, a in contribution.arrays.items()),
+        *((array, _units(key, ranges)) for key, array in contribution.arrays.items()),
     ]
     for array, units in parts:
         peak = np.abs(array).max(initial=0)
@@ -90,7 +91,7 @@ def encode(contribution: Contribution, ranges: Ranges) -> NDArray:
 
 
 def most_bytes(model: Arrays, controls: bool) -> int:
-    """The size of a masked vector whose ranges are not known, as the first is. A digit takes 8."""
+    """The size of the first masked vector, which is the largest. A digit takes 8 bytes."""
     return 8 * len(_WIDE) * sum(map(math.prod, shapes_of(model, controls).values()))
 
 
@@ -115,7 +116,7 @@ def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Con
 
 
 def next_ranges(peaks: dict[str, float], last: Ranges) -> Ranges:
-    """The next sum's ranges: 256 times the last one's peaks, shrinking by at most half a round."""
+    """The next sum's ranges: 256 times the last one's peaks, and at least half its ranges."""
     return {
         key: max(math.frexp(256 * peak + 2.0**-70)[1], last[key] - 1 if last else -70)
         for key, peak in peaks.items()

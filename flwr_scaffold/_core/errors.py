@@ -44,15 +44,15 @@ def listed(names: Sequence[object]) -> str:
 
 
 def naming(everyone: Sequence[str | int | None]) -> str:
-    """Some sites by their ids, and nodes by their numbers, for the middle of a sentence."""
+    """Words such as "sites 'a', 'b' and node 7". A text is a site, and a number or None a node."""
     parts = [
         f"{noun}{'s' * (len(names) > 1)} {shorten(listed(names))}"
         for noun, kind in (("site", str), ("node", int))
-        if (names := [each for each in everyone if isinstance(each, kind)])
+        if (names := [who for who in everyone if isinstance(who, kind)])
     ]
-    return " and ".join(parts + ["a node"] * (None in everyone))
+    return " and ".join([*parts, "a node"] if None in everyone else parts)
 
 
 def printable(text: str) -> str:
     """A text with its control characters escaped, so that it cannot pass for a line of the log."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in shorten(text))
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in shorten(text))

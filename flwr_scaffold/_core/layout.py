@@ -1,4 +1,4 @@
-"""The part that each of the model's arrays plays."""
+"""The role of each of the model's arrays."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -15,8 +15,8 @@ Role = Literal["trained", "buffer", "frozen", "tied"]
 class Layout(BaseModel):
     """Each array's role: trained, a buffer, frozen, or tied to another array.
 
-    A site that is given the model declares this at enrolment. A site under the mod knows it only
-    after training, so a federation of those starts with every array a buffer, and learns the rest.
+    A site that is given the model declares the roles when it enrols. A site under the mod knows
+    them only after training, so there every array starts as a buffer and the roles are learnt.
     """
 
     roles: dict[str, Role]  # in the server's order
@@ -35,8 +35,10 @@ class Layout(BaseModel):
             self.roles[name] = "trained"
 
     def retie(self, votes: "TieVotes", model: Arrays) -> None:
-        """The mod sees a tie by its values alone, so one holds only while every site shows it."""
-        for name, first in ({} if self.declared else votes.proposed | self.ties).items():
+        """Update the ties. The mod infers them from equal values, so all sites must agree."""
+        if self.declared:
+            return
+        for name, first in (votes.proposed | self.ties).items():
             equal = name in self.ties or np.array_equal(model[name], model[first])
             if equal and self.roles[name] != "trained" and votes.is_unanimous(name, first):
                 self.roles[name], self.ties[name] = "tied", first
@@ -48,7 +50,7 @@ class Layout(BaseModel):
         return {name: arrays[name] for name, role in self.roles.items() if role in roles}
 
     def tie(self, arrays: Arrays) -> Arrays:
-        """The whole model, in order, with each tied array the one that it is tied to."""
+        """The whole model, in order, with each tied name given the array that it is tied to."""
         return {name: arrays[self.ties.get(name, name)] for name in self.roles}
 
 
@@ -71,13 +73,13 @@ class TieVotes:
 
 
 def is_positional(names: Iterable[str]) -> bool:
-    """Whether these are the stand-ins that Flower gives to arrays that have lost their names."""
+    """Whether the names are "0", "1" and so on, as Flower calls arrays that come in a list."""
     return all(name == str(index) for index, name in enumerate(names))
 
 
 def may_become(shape: tuple[int, ...], new: tuple[int, ...]) -> bool:
     """Whether a buffer may go from one shape to another.
 
-    Quantisation-aware training has vectors of one value or none, which its first batch sizes.
+    Quantisation-aware training starts some vectors with one value or none, and resizes them later.
     """
     return shape == new or (shape in ((0,), (1,)) and len(new) == 1)

@@ -10,16 +10,17 @@ from .codec import Bits, decode_control
 from .layout import Layout
 from .storage import digest, flatten
 
-# Arrays travel beside the JSON header, as do the things that Flower has a place for.
+# Fields with exclude=True are not in the JSON header. They travel in Flower's own records.
 Payload = Annotated[Arrays, SkipValidation, Field(exclude=True, repr=False)]
 
 Init = Literal["gradient", "zeros"]
-Source = Literal["own", "ledger", "lost", "new"]  # where a site got the c_i that it trained with
+# Where a site got the c_i that it trained with. If that is "lost" or "new", it had none.
+Source = Literal["own", "ledger", "lost", "new"]
 
 MESSAGE_FORMAT = 5  # the server and its sites must agree on it
 LONGEST_SITE_ID = 10_000  # characters
 MOST_WARNINGS = 8  # in one reply
-# Far beyond real use, and close enough that no weighted sum overflows in float32.
+# The bounds of a site's weight, within which no weighted sum overflows in float32.
 LIGHTEST, HEAVIEST = 1e-6, 1e12
 
 
@@ -29,7 +30,7 @@ class Packet(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
     GROUPS: ClassVar[tuple[str, ...]]
 
-    request_id: str  # a reply echoes it, which tells the answer from a late or repeated one
+    request_id: str  # a reply repeats it, so that a late or duplicate reply is recognised
 
     def groups(self) -> dict[str, Arrays]:
         return {group: getattr(self, group) for group in self.GROUPS}
@@ -56,7 +57,7 @@ class EnrolInstruction(Instruction):
 
     task: Literal["enrol"] = "enrol"
     init: Init | None  # the first control to give, if any
-    names_open: bool  # arrays that have only positions may still take the site's names
+    names_open: bool  # the server's arrays are only numbered, and may still take the site's names
     secure: bool
 
 
@@ -69,15 +70,15 @@ class TrainInstruction(Instruction):
     controls: bool
     guard: bool
     model_digest: str = ""  # y − x means nothing if the site starts from another x
-    fingerprints: dict[str, str] = {}  # of the frozen arrays, which stay at home
+    fingerprints: dict[str, str] = {}  # of the frozen arrays, which are not sent
     version: str = ""  # names the c_i that the server has counted, if it has one
     global_control: Payload = {}  # c, as it travels
     decays: dict[str, float] = {}  # with `bits`, the λ for which c + λx was packed
     forget: list[str] = []  # arrays whose c_i is too old to keep, unless the site trains them
-    control: Payload = {}  # the ledger's c_i, only for a site that may be out of step
+    control: Payload = {}  # the ledger's c_i, only for a site that may not hold it
 
     def decoded_control(self) -> Arrays:
-        """c, to the same bits on both sides."""
+        """c, unpacked. The server and the site get exactly the same values."""
         return decode_control(self.global_control, self.decays, self.bits, self.model)
 
 
@@ -140,10 +141,10 @@ class TrainReply(Reply):
     moves: Payload = {}  # y − x, for the other parameters
     buffers: Payload = {}  # every other array that changed
     ties: dict[str, str] = {}
-    guard_factor: float | None = Field(default=None, ge=0, le=1)  # the guard's mean t, if it was on
-    lag: float | None = Field(default=None, ge=0, le=1e100)
+    guard_factor: float | None = Field(default=None, ge=0, le=1)  # its mean, if the guard was on
+    lag: float | None = Field(default=None, ge=0, le=1e100)  # mean ‖α − x‖² over the old anchors
     warnings: list[str] = Field(default=[], max_length=MOST_WARNINGS)  # for the server's log
-    infos: list[str] = Field(default=[], max_length=MOST_WARNINGS)  # likewise, but no warnings
+    infos: list[str] = Field(default=[], max_length=MOST_WARNINGS)  # for that log too
     checksum: str = ""
 
     @property
@@ -152,7 +153,7 @@ class TrainReply(Reply):
         return self.source in ("ledger", "lost")
 
     def compute_checksum(self) -> str:
-        """The digest of the update, which shows it unchanged. `version` does that for the delta."""
+        """A digest of the update, to detect a change on the way. `version` covers the delta."""
         metadata = json.dumps([self.step_sums, self.guard_factor, self.ties], sort_keys=True)
         return digest(flatten({"moves": self.moves, "buffers": self.buffers}), metadata)
 

@@ -10,7 +10,7 @@ _WRAPPERS = "_orig_mod", "_module", "module", "modules_to_save", "default"
 def find(
     names: Iterable[str], among: Collection[str], adapters: Iterable[str] = ()
 ) -> dict[str, str]:
-    """For each name, the one in `among` that equals it, or else the only one that is like it."""
+    """For each name, the one in `among` that equals it, or equals it but for wrappers' parts."""
     dropped = {*_WRAPPERS, *adapters}
 
     def bare(name: str) -> tuple[str, ...]:

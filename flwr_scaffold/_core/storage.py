@@ -1,4 +1,4 @@
-"""Atomic, versioned, checksummed files of named arrays, and the digest that names an array set."""
+"""Atomic, versioned, checksummed files of named arrays, and a digest of such arrays."""
 
 import json
 import mmap
@@ -37,7 +37,7 @@ def digest(arrays: Arrays, metadata: str = "") -> str:
 
 @cache
 def _dtype_name(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # slower than hashing a small array
+    return dtype.name  # cached, as this is slower than hashing a small array
 
 
 def fingerprint(array: NDArray) -> str:
@@ -78,7 +78,7 @@ def write(path: Path, groups: Groups, metadata: str = "{}", *, durable: bool = F
     partial = path.with_name(uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not durable:  # its pages are quick to reuse, and ext4 flushes what replaces a file
+        if not durable:  # deleting first is quicker: ext4 flushes a file that replaces another
             path.unlink(missing_ok=True)
         safetensors.numpy.save_file(arrays, partial, header)
         if durable:
@@ -106,7 +106,7 @@ def sweep(folder: Path) -> None:
 def read(path: Path, *, mapped: bool = False) -> tuple[dict[str, Arrays], str]:
     """The groups of arrays and the metadata in a file, checked against its checksum.
 
-    `mapped` spares the copy, for floats. Let go of them before the file is replaced.
+    With `mapped`, a file of floats is not copied. Drop its arrays before the file is replaced.
     """
     with _open(path) as file:
         header, names = file.metadata(), file.offset_keys()
@@ -135,8 +135,8 @@ def _map(path: Path) -> Arrays:
     del header["__metadata__"]
     dtypes = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
     return {
-        key: np.ndarray(each["shape"], dtypes[each["dtype"]], data, start + each["data_offsets"][0])
-        for key, each in header.items()
+        key: np.ndarray(info["shape"], dtypes[info["dtype"]], data, start + info["data_offsets"][0])
+        for key, info in header.items()
     }
 
 

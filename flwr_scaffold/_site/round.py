@@ -11,10 +11,10 @@ from .._core.algorithm import (
     in_blocks,
     next_control,
     norm,
-    resting,
     sgd_move,
     squared_norm,
     starting_control,
+    untrained_part,
     widen,
     zero_control,
 )
@@ -75,7 +75,7 @@ class SiteRound:
         # The site keeps what the server will compute from the delta as sent (L5).
         sent = codec.encode(delta, bits, f"{seed}/delta")
         control = next_control(old, codec.decode(sent, bits, correction.model))
-        control |= resting(correction.control, gradient, instruction.forget)
+        control |= untrained_part(correction.control, gradient, instruction.forget)
         state = SiteState(
             control=control,
             round=instruction.round,

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from .._core import contribution
-from .._core.algorithm import Arrays, NDArray, aged, control_dtype, resting, squared_norm, too_old
+from .._core.algorithm import (
+    Arrays,
+    NDArray,
+    control_dtype,
+    next_ages,
+    squared_norm,
+    too_old,
+    untrained_part,
+)
 from .._core.errors import ScaffoldError, logger
 from .._core.messages import HEAVIEST, LIGHTEST, SecureInstruction
 from .._core.storage import fingerprint
@@ -118,10 +126,10 @@ class SecureRound:
         """
         mean, before = self._instruction.global_control, self._metadata.get("rests", {})
         ages = {name: age for name, (age, _) in before.items()}
-        rests = resting(self.correction.control, trained, too_old(ages))
+        rests = untrained_part(self.correction.control, trained, too_old(ages))
         now = {name: fingerprint(mean[name]) if name in mean else "" for name in rests}
         changed = {name for name, (_, was) in before.items() if was != now.get(name)}
-        return {name: (age, now[name]) for name, age in aged(ages, rests, changed).items()}
+        return {name: (age, now[name]) for name, age in next_ages(ages, rests, changed).items()}
 
 
 def _refuse_resized(buffers: Arrays, model: Arrays) -> None:

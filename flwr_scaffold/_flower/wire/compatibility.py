@@ -37,7 +37,7 @@ _OUR_ERROR = re.compile(r"ScaffoldError(?:: |'>:<')(.*)")
 _STAGE = "secaggplus_configs"
 _NO_STAGE = re.compile(rf"KeyError.{{,8}}'{_STAGE}'")
 _MASKED = "masked_params"
-# What a node of the other API looks for in vain, under a server of each.
+# The errors of a node whose app is written for one Flower API, when the server uses the other.
 _NO_FIT_INS = re.compile(r"KeyError.{,8}'fitins.parameters'")
 _NO_RECORD = re.compile(r"KeyError.{,8}'(arrays|config)'")
 
@@ -50,10 +50,9 @@ def with_records(message: Message, records: Mapping[str, Any]) -> Message:
 
 
 def without(message: Message, unwanted: Callable[[str], bool]) -> Message:
-    """The same message, less some records."""
-    return with_records(
-        message, {k: each for k, each in message.content.items() if not unwanted(k)}
-    )
+    """The same message, without the records whose keys are unwanted."""
+    records = {key: record for key, record in message.content.items() if not unwanted(key)}
+    return with_records(message, records)
 
 
 def is_for_numpy_client(content: RecordDict) -> bool:
@@ -98,10 +97,10 @@ def is_simulation(grid: object) -> bool:
 
 
 def refuse_rewriters(up_to: str = "flwr_scaffold._flower.server.mailbox") -> None:
-    """Raise if the caller runs inside one of them: they leave no trace but on the call stack.
+    """Raise if the caller runs inside one of the `_REWRITERS`, which only the call stack shows.
 
-    The search ends at the first frame of the module `up_to`. When sites run in the server's
-    process, what lies beyond the mailbox is the server's own stack.
+    The search ends at the first frame of the module `up_to`. So a site that runs in the server's
+    process does not search the server's part of the stack.
     """
     frame = inspect.currentframe()
     while (frame := frame and frame.f_back) and frame.f_globals.get("__name__") != up_to:
@@ -122,8 +121,8 @@ def rounds_planned() -> int | None:
 def cause_of(text: str | None, *, message_api: bool = True) -> str:
     """What went wrong, from the text that Flower makes of a node's exception."""
     error = shorten(text or "It gave no reason. Check the node's log.")
-    if ours := _OUR_ERROR.findall(error):
-        return str(ours[-1]).removesuffix("'>")
+    if our_errors := _OUR_ERROR.findall(error):
+        return str(our_errors[-1]).removesuffix("'>")
     if message_api and _NO_FIT_INS.search(error):
         return f"The node's ClientApp is written for Flower's other API. {PAIRING}"
     if not message_api and _NO_RECORD.search(error):
@@ -148,7 +147,7 @@ def _refusal(rewriter: str) -> str:
 
 
 class Workflow(SecAggPlusWorkflow):
-    """Carries our records to the sites, survives early drop-outs, and may decline to unmask."""
+    """SecAgg+, changed to carry our records, to survive early drop-outs and to ask to unmask."""
 
     def __init__(
         self, contents: dict[int, RecordDict], may_unmask: Callable[[set[int]], bool], **given: Any
@@ -167,14 +166,14 @@ class Workflow(SecAggPlusWorkflow):
 
 
 class RunningSum:
-    """Adds masked vectors up as they arrive, where the workflow would hold them all."""
+    """The sum of the masked vectors so far. Flower's workflow would hold them all in memory."""
 
     def __init__(self) -> None:
         self._total: list[NDArray] = []
         self._last: ConfigRecord | None = None
 
     def take_from(self, content: RecordDict) -> None:
-        """Take the vector out of a reply, if it has one, and leave zeros that broadcast."""
+        """Add a reply's masked vector to the sum, and leave single zeros in its place."""
         if _MASKED not in (record := cast(ConfigRecord, content.get(_STAGE, {}))):
             return
         pieces = cast(list[bytes], record[_MASKED])
@@ -187,7 +186,7 @@ class RunningSum:
         self._last = record
 
     def give_back(self) -> None:
-        """Put the total into one of the replies."""
+        """Put the sum into the last reply, so that the workflow arrives at the same total."""
         if self._last is not None:
             self._last[_MASKED] = list(map(ndarray_to_bytes, self._total))
 
@@ -208,7 +207,7 @@ def is_stage(content: RecordDict) -> bool:
 
 
 def threshold_in(content: RecordDict, default: int) -> int:
-    """Only the first stage names it."""
+    """How many shares recover a site's key. Only the first stage of SecAgg+ names that."""
     return cast(int, content.config_records[_STAGE].get("threshold", default))
 
 
@@ -247,7 +246,7 @@ def node_error(error: Exception, message: Message) -> Message:
 
 
 def lost(reply: Message, reason: str) -> Message:
-    """The SuperLink's error in a reply's place, which does not come from the reply's node."""
+    """The error that the SuperLink, as its sender, gives in place of a reply that it has lost."""
     from flwr.app.message import make_message
     from flwr.common.constant import ErrorCode
 

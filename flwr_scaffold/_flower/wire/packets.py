@@ -2,8 +2,8 @@
 
 import io
 import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, TypeVar
 
@@ -20,10 +20,11 @@ from ..._core.storage import unflatten
 HEADER = "scaffold"
 NPY = "numpy.ndarray"  # Flower's name for the encoding
 _LONGEST_HEADER = 16_000_000  # characters
+_GROUPS = "model", "global_control", "control", "delta", "moves", "buffers"  # of all packets
 
 P = TypeVar("P")
 Groups = dict[str, Arrays]
-# Each validates a header's fields, with the groups of arrays among them.
+# A parser makes a packet from its header's fields and its groups of arrays, in one dict.
 Parser = Callable[[dict[str, Any]], P]
 INSTRUCTION: Parser[EnrolInstruction | TrainInstruction] = TypeAdapter(
     Annotated[EnrolInstruction | TrainInstruction, Field(discriminator="task")]
@@ -73,7 +74,7 @@ def encode(array: NDArray) -> Array:
 
 @lru_cache(maxsize=256)
 def _npy_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    """What `np.save` puts before the values, which it would copy twice."""
+    """The header of a .npy file. `np.save` would write it too, but copies the values twice."""
     file = io.BytesIO()
     fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
     np.lib.format.write_array_header_1_0(file, fields)
@@ -87,12 +88,13 @@ def header(packet: Packet, model_key: str = "arrays") -> str:
     return json.dumps(envelope | packet.model_dump())
 
 
-def text_in(content: RecordDict, field: str) -> str | None:
-    """A word in the header of a message of either API, if it is ours and has that field."""
+def header_in(content: RecordDict) -> dict[str, Any]:
+    """The fields of our header in a message of either API. Empty if it has no readable one."""
     for key, record in _records(content, ConfigRecord).items():
         if isinstance(text := record.get("header" if key == HEADER else HEADER), str):
-            return found[1] if (found := re.search(rf'"{field}": "(\w+)"', text)) else None
-    return None
+            with suppress(TypeError, ValueError):
+                return dict(pydantic_core.from_json(text))
+    return {}
 
 
 def is_ours(record_key: str) -> bool:
@@ -100,7 +102,7 @@ def is_ours(record_key: str) -> bool:
 
 
 class Encoder:
-    """Encodes the packets of one exchange, and what they have in common only once."""
+    """An encoder for the packets of one exchange. It encodes x and c once for all of them."""
 
     def __init__(self, model_key: str = "arrays") -> None:
         self._model_key = model_key
@@ -133,7 +135,7 @@ class Encoder:
 def metrics_in(content: RecordDict) -> dict[str, Any]:
     """The metrics of all a message's records, in one dict."""
     records = _records(content, MetricRecord).values()
-    return {name: each for record in records for name, each in record.items()}
+    return {name: value for record in records for name, value in record.items()}
 
 
 def handlers_records(content: RecordDict) -> dict[str, Any]:
@@ -143,7 +145,7 @@ def handlers_records(content: RecordDict) -> dict[str, Any]:
 
 
 def _records(content: RecordDict, kind: type[P]) -> dict[str, P]:
-    """The records of one kind. Flower's own views are cycles, which keep replies in memory."""
+    """The records of one kind. Flower's views form reference cycles, which keep replies alive."""
     return {key: record for key, record in content.items() if isinstance(record, kind)}
 
 
@@ -185,9 +187,6 @@ def from_content(parse: Parser[P], content: RecordDict) -> P:
 
     record = _records(content, ConfigRecord).get(HEADER)
     return _decode(parse, record and record.get("header"), split)
-
-
-_GROUPS = "model", "global_control", "control", "delta", "moves", "buffers"
 
 
 def _decode(parse: Parser[P], text: object, split: Callable[[dict[str, Any]], Groups]) -> P:

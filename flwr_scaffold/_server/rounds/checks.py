@@ -8,10 +8,10 @@ from ..._core import codec
 from ..._core.algorithm import (
     Arrays,
     next_control,
-    resting,
     squared_norm,
     starting_control,
     too_old,
+    untrained_part,
     widen,
     zero_control,
 )
@@ -45,7 +45,7 @@ def check_reply(reply: TrainReply, request: TrainRequest, state: State[Ledger]) 
     start = starting_control(before if holds else {}, c, trained if delta else {})
     with np.errstate(over="ignore", invalid="ignore"):
         control = next_control(start, delta)
-    control |= resting(before if holds else {}, delta, too_old(ledger.ages_of(reply.site)))
+    control |= untrained_part(before if holds else {}, delta, too_old(ledger.ages_of(reply.site)))
     size = _check_control(reply, control)
 
     own_norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0)

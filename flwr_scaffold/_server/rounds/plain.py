@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from ..._core.algorithm import Arrays, aged, too_old, weighted_mean, widen
+from ..._core.algorithm import Arrays, next_ages, too_old, weighted_mean, widen
 from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainReply
@@ -331,7 +331,7 @@ class PlainRound(Round[Ledger]):
             examples=float(reply.num_examples),
             move=math.sqrt(drift),
             buffers=update.buffer_change(),
-            ages=aged(ledger.ages_of(reply.site), sorted(untrained), others),
+            ages=next_ages(ledger.ages_of(reply.site), sorted(untrained), others),
         )
         old = ledger.entries.get(reply.site, entry)
         # After a warm start, a site's first control is older than its first update.
