@@ -22,6 +22,7 @@ from .reported.journal import Journal
 from .reported.log import Log
 from .reported.readings import readings
 from .reported.report import Report, explain
+from .reported.scales import warn_of_scales
 from .rounds.common import CohortSize, IdleRound, Round
 from .rounds.enrolment import ATTEMPTS, Enrolment, pending_enrolments
 from .rounds.link import Instructions, Link
@@ -168,6 +169,7 @@ class Run(ABC, Generic[C]):
         if report.accepted and state.settings.controls:
             self.log.choices(state)
             self.log.coverage(state, report)
+            warn_of_scales(state)
         return {f"scaffold/{name}": value for name, value in found.items()}
 
     def commit(self, model: Sequence[NDArray], before: Arrays, metrics: Mapping[str, Any]) -> bool:
