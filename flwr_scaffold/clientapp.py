@@ -82,7 +82,7 @@ class Local:
                 return Message(Error(0, self._own.sit_out()), reply_to=self._message)
             self._own.put_back()
         reply.own_state = self._own.save()
-        values = {**(metrics or {}), "num-examples": num_examples}
+        values = {**(metrics or {}), self._session.instruction.weight_key: num_examples}
         if isinstance(reply, EnrolReply) and not reply.init:
             values = {}  # the server has no use for them
         content = packets.Encoder().content(reply)

@@ -15,7 +15,7 @@ from flwr_scaffold._site.gradients import GradientCorrector
 from flwr_scaffold._site.training import Correction
 from flwr_scaffold._torch.corrector import Corrector
 from flwr_scaffold._torch.gradients import OnDevice
-from flwr_scaffold._torch.hooks import intercept
+from flwr_scaffold._torch.hooks import Hooks
 from flwr_scaffold._torch.tensors import dot
 
 from .federation import train
@@ -70,7 +70,7 @@ def calls_of_a_step(devices, dtype, memory_format, scaled, guard):
         keeps_anchors=True,
     )
     optimizer = Idle(names, {})
-    with intercept(optimizer, Corrector(correction, names.get), refuses_noise=False):
+    with Hooks(Corrector(correction, names.get), optimizer, refuses_noise=False).installed():
         for _ in range(2):
             for parameter in names:
                 parameter.grad = torch.ones_like(parameter)

@@ -416,11 +416,6 @@ def swapped(model, site, context):
     return {"a": model.b.data, "b": model.a.data}
 
 
-def from_scratch(model, site, context):
-    nn.init.ones_(model.a), nn.init.ones_(model.b)
-    descend(model, site)
-
-
 def corrected_twice(model, site, context):
     correct_gradients({"a": np.zeros((1, 1))})
     descend(model, site)
@@ -429,7 +424,6 @@ def corrected_twice(model, site, context):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        (from_scratch, "corrected no gradient"),
         (swapped, "loads 'a' into a parameter that it returns as 'b'"),
         (lambda model, site, _: descend(model, site) or {"c": model.a.data}, "returned 'c'"),
         (

@@ -1,14 +1,16 @@
 """A handler that takes no step: it has nothing to train, or it is told what is wrong."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 from flwr.clientapp import ClientApp
 from torch.utils.data import DataLoader, TensorDataset
 
-from flwr_scaffold import ScaffoldClient, read_site_state
+from flwr_scaffold import ScaffoldClient, ScaffoldError, read_site_state
 from flwr_scaffold._core.contribution import NOTHING_TO_TRAIN
-from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
+from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients, uncorrected
 
 from .fedavg import fedavg_app
 from .federation import Federation, header, site_of, train
@@ -101,3 +103,46 @@ def test_a_scaffold_client_with_less_than_a_batch(rows, init):
     train("numpy-client", federation, arrays_of(Point(1)), 1, init=init, fraction_evaluate=1.0)
     assert said[0]["init"] == (init if rows and init == "zeros" else None) and not said[1]["steps"]
     assert not any(errors)
+
+
+def from_a_blend(p, optimizer, site, _):
+    p["x"].data += 1
+    descend(optimizer, lambda: loss(p["x"], site))
+
+
+def on_another_model(p, optimizer, site, _):
+    descend(sgd([own := torch.ones(1, 1, requires_grad=True)]), lambda: loss(own, site))
+
+
+def all_uncorrected(p, optimizer, site, _):
+    with uncorrected():
+        descend(optimizer, lambda: loss(p["x"], site))
+
+
+def in_a_thread(p, optimizer, site, _):
+    thread = threading.Thread(target=descend, args=(optimizer, lambda: loss(p["x"], site)))
+    thread.start(), thread.join()
+
+
+def by_hand(p, optimizer, site, _):
+    p["x"].data += 1
+
+
+def with_more_classes(p, optimizer, site, _):
+    return p | {"x": torch.zeros(2, 1)}
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [
+        (from_a_blend, "FedAvg. An optimiser stepped, but its weights had changed before the"),
+        (on_another_model, "FedAvg. An optimiser stepped, but .* or were never loaded"),
+        (all_uncorrected, "FedAvg. It took no step outside `with uncorrected"),
+        (in_a_thread, "FedAvg. An optimiser stepped in another thread"),
+        (by_hand, "FedAvg. It changed 'x' with no step that the mod could see.*correct_gradients"),
+        (with_more_classes, r"'x' in the shape \[2, 1\], and received it in \[1, 1\]"),
+    ],
+)
+def test_a_handler_that_corrects_nothing_is_told_why(loop, words):
+    with pytest.raises(ScaffoldError, match=words):
+        federate(loop, START, 1)

@@ -1,6 +1,7 @@
 """Steps that are not what they seem: each is right, refused by name, or warned of."""
 
 import ast
+import io
 import subprocess
 import sys
 import threading
@@ -282,6 +283,37 @@ def test_a_schedule_free_wrapper_with_weight_decay(caplog):
 
     run = federate(loop, {"x": [1.0, 2.0, -1.0]})
     assert run.final["x"] == pytest.approx(47 / 16, abs=1e-5) and not warnings_in(caplog)
+
+
+def in_inference_mode(optimizer, x):
+    with torch.inference_mode():
+        optimizer.step()
+
+
+def then_saved_and_loaded(optimizer, x):
+    optimizer.step()
+    torch.save(x.grad, file := io.BytesIO())
+    x.grad = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("form", FORMS[::2])
+@pytest.mark.parametrize("step", [in_inference_mode, then_saved_and_loaded])
+def test_a_step_in_inference_mode_or_a_gradient_that_is_saved(step, form):
+    def loop(p, optimizer, site, _):
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss(p["x"], site).backward()
+            step(optimizer, p["x"])
+
+    assert federate(loop, X, 3, form).final["x"] == expected(form)
+
+
+def test_correct_drift_gives_its_weight_under_the_strategys_key():
+    def loop(p, optimizer, site, _):
+        descend(optimizer, lambda: loss(p["x"], site))
+
+    run = federate(loop, X, 3, "correct_drift", weighted_by_key="rows")
+    assert run.final["x"] == expected("correct_drift")
 
 
 def test_a_step_in_a_cuda_graph_is_refused(monkeypatch):

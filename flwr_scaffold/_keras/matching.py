@@ -55,6 +55,10 @@ class KerasMatcher:
     def stepped(self) -> bool:
         return bool(self._recorded)
 
+    @property
+    def why_no_step(self) -> str | None:
+        return notices.STATE_NOT_WRITTEN_BACK if self._has_applied else None
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         if len(built) > 1:  # a model that was thrown away lingers in a cycle, and must not be kept

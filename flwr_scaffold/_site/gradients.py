@@ -50,6 +50,8 @@ class OnHost:
 class GradientCorrector:
     """Records each step's gradients γ, and returns γ + t·(c − c_i). Without the guard, t is 1."""
 
+    why_no_step = None
+
     def __init__(self, correction: Correction, library_of: Callable[[object], OnHost]) -> None:
         self._correction, self._library_of = correction, library_of
         self._library, self._steps = OnHost(), 0

@@ -3,6 +3,7 @@
 A notice travels in the reply, and the server logs it once.
 """
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,10 +28,35 @@ OMITTED = (
     "correct_gradients got an array in some steps and not in others. For a step in which it has "
     "no gradient, give None, and apply what comes back."
 )
-WRITE_BACK = (
-    "After stateless_apply, assign the optimiser's new state to its variables, as they hold the "
-    "control."
+
+# Why a handler has corrected no gradient.
+NOT_THE_RECEIVED_WEIGHTS = (
+    "An optimiser stepped, but its weights had changed before the first step, or were never "
+    "loaded: none equals an array that was received. Load those arrays, and train from them as "
+    "they are."
 )
+ALL_UNCORRECTED = (
+    "It took no step outside `with uncorrected():`. Train the received weights outside that block."
+)
+ANOTHER_THREAD = "An optimiser stepped in another thread. Train in the handler's own thread."
+STATE_NOT_WRITTEN_BACK = (
+    "The Keras optimiser stepped, but its variables have recorded nothing. After stateless_apply, "
+    "assign the optimiser's new state to its variables, as they hold the control."
+)
+_REMEDIES = {  # by the library that the handler may have trained with
+    "keras": "With Keras, use model.compile(corrected(optimizer), ...), from flwr_scaffold.keras.",
+    "fastai": "With fastai, add the callback Corrected(), from flwr_scaffold.fastai.",
+    "torch": "With torch, step a torch optimiser in the handler's own process.",
+    "sklearn": "scikit-learn's solvers give no gradients, so nothing in them can be corrected: see "
+    'the recipe under "scikit-learn" in the manual\'s docs/convert.md.',
+    "numpy": "In a loop of your own, as with NumPy or JAX, pass each step's gradients through "
+    "correct_gradients.",
+}
+
+
+def no_step_seen(changed: Sequence[str]) -> str:
+    remedies = " ".join(text for library, text in _REMEDIES.items() if library in sys.modules)
+    return f"It changed {listed(changed)} with no step that the mod could see. {remedies}"
 
 
 def foreign_step(optimizer: str) -> str:

@@ -1,11 +1,13 @@
 """`uncorrected`, and which threads are inside it."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Not a ContextVar: on a GPU, a step inside `backward` runs in a thread of autograd's.
 _paused: list[int] = []
+blocks_begun: Counter[int] = Counter()  # by thread
 listeners: list[Callable[[], None]] = []  # told of each change, as a compiled step cannot ask
 
 
@@ -20,6 +22,7 @@ def uncorrected() -> Iterator[None]:
     thrown away, the inner step of meta-learning, or the training of a personal copy.
     """
     _paused.append(thread := threading.get_ident())
+    blocks_begun[thread] += 1
     try:
         _tell_listeners()
         yield

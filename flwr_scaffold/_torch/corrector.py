@@ -3,6 +3,7 @@
 A step makes the same few torch calls however many tensors there are, and reads none on the host.
 """
 
+import secrets
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -27,10 +28,16 @@ class Corrector:
     """Turns each gradient γ into γ + t·(c − c_i). Without the guard, t is 1."""
 
     def __init__(
-        self, correction: Correction, name_of: Callable[[torch.Tensor], str | None]
+        self,
+        correction: Correction,
+        name_of: Callable[[torch.Tensor], str | None],
+        look_up: Callable[[torch.Tensor], object] = id,
     ) -> None:
-        """`name_of` is asked once for each parameter, and gives None for the site's own."""
-        self._correction, self._name_of = correction, name_of
+        """`name_of` is asked once for each parameter, and gives None for the site's own.
+
+        `look_up` is shown each parameter before an uncorrected step changes it.
+        """
+        self._correction, self._name_of, self._look_up = correction, name_of, look_up
         self._known: dict[torch.Tensor, Tracked | None] = {}
         self._groups: dict[tuple[int, ...], list[Group]] = {}  # by the parameters of a step
         self._guard_factors: Count = 0.0
@@ -38,7 +45,7 @@ class Corrector:
         self._probes: dict[int, Probe] = {}  # by the parameter's id
         self._probing: list[Probe] = []  # those of the step under way
         self._in_backward = self._adaptive = False
-        self._token = object()  # tells this round's marks from older ones
+        self._token = secrets.randbits(62)  # tells this round's marks from older ones
 
     @property
     def tracked(self) -> list[Tracked]:
@@ -75,7 +82,8 @@ class Corrector:
         for group, each in zip(groups, gradients, strict=True):
             group.correct(each, guard_factor)
             for tracked, gradient in zip(group.tracked, each, strict=True):
-                mark = self._token, gradient._version, id(optimizer), id(tracked.parameter)
+                # Numbers only, as torch.save stores a tensor's attributes with it.
+                mark = self._stamp(gradient), id(optimizer), id(tracked.parameter)
                 vars(gradient)[_MARK] = mark
         return True
 
@@ -87,7 +95,9 @@ class Corrector:
             self._correction.remark(notices.foreign_step(type(optimizer).__name__))
 
     def around_uncorrected_step(self, optimizer: Optimizer) -> None:
-        for probe in self._probes_of(parameters_of(optimizer)):
+        for parameter in (parameters := parameters_of(optimizer)):
+            self._look_up(parameter)
+        for probe in self._probes_of(parameters):
             probe.look(corrected=False)
 
     def result(self, names: dict[Tracked, str]) -> LocalResult:
@@ -129,8 +139,8 @@ class Corrector:
         """Whether the gradient has its correction from another optimiser of this parameter."""
         if (gradient := parameter.grad) is None or not (mark := vars(gradient).get(_MARK)):
             return False
-        token, version, corrected_by, corrected_for = mark
-        if token is not self._token or version != gradient._version:
+        stamp, corrected_by, corrected_for = mark
+        if stamp != self._stamp(gradient):
             return False
         if corrected_for != id(parameter):
             raise ScaffoldError(
@@ -138,6 +148,9 @@ class Corrector:
                 "correction. Give each parameter its own: p.grad = gradient.clone()."
             )
         return bool(corrected_by != id(optimizer))
+
+    def _stamp(self, gradient: torch.Tensor) -> tuple[int, int, int]:
+        return self._token, id(gradient), gradient._version
 
     def _inspect(self, stepped: dict[str, Tracked]) -> dict[str, WeightRange]:
         """Return the probed weights' ranges, and warn of steps that were undone."""

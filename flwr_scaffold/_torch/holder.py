@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from .._core.algorithm import Arrays
 from .._core.errors import logger
 from .._site.noise import WeightRange
-from .hooks import intercept
+from .hooks import Hooks
 from .optimizers import held_by, is_foreign
 from .probe import Probe, worth_probing
 from .snapshot import Snapshot
@@ -88,7 +88,7 @@ def hold(
             stack.callback(snapshot.restore)
         stack.enter_context(_untouched(model, trained))
         stack.enter_context(_same_rates(optimizer))
-        stack.enter_context(intercept(optimizer, holder, refuses_noise=refuses_noise))
+        stack.enter_context(Hooks(holder, optimizer, refuses_noise=refuses_noise).installed())
         yield holder
 
 

@@ -7,7 +7,7 @@ users do to a gradient before that, often for privacy, then holds for the contro
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -45,51 +45,6 @@ class Listener(Protocol):
         """A step inside `uncorrected()` is about to be taken, or is just over."""
 
 
-@contextmanager
-def intercept(optimizer: Optimizer, listener: Listener, *, refuses_noise: bool) -> Iterator[None]:
-    """The steps of one optimiser, or of one that it holds. No other may step its parameters."""
-    ours, family = set(parameters_of(optimizer)), [optimizer, *held_by(optimizer)]
-
-    def is_ours(other: Optimizer) -> bool:
-        if other in family or hooks.is_in_a_step:
-            return True
-        shares = not ours.isdisjoint(parameters_of(other))
-        if shares and optimizer not in held_by(other) and not hooks.is_paused:
-            raise hooks.fail(
-                f"A second optimiser, {type(other).__name__}, stepped the model with no "
-                "correction. Use one optimiser, or ScaffoldMod, which corrects them all. Put "
-                "steps that should not count inside `with uncorrected():`."
-            )
-        return shares and hooks.is_paused
-
-    hooks = _Hooks(listener, is_ours, lambda _: None, strict=True, refuses_noise=refuses_noise)
-    with hooks.installed():
-        yield
-
-
-@contextmanager
-def intercept_all(
-    listener: Listener,
-    before_uncorrected: Callable[[Optimizer], None],
-    *,
-    strict: bool,
-    refuses_noise: bool,
-) -> Iterator[None]:
-    """The steps of every optimiser in this thread. Unless `strict`, no kind of step is refused."""
-    thread = threading.get_ident()
-
-    def is_ours(_: Optimizer) -> bool:
-        # On a GPU, a step inside `backward` runs in a thread of autograd's.
-        return threading.get_ident() == thread or threading.current_thread().name.startswith(
-            "Dummy"
-        )
-
-    with _Hooks(
-        listener, is_ours, before_uncorrected, strict=strict, refuses_noise=refuses_noise
-    ).installed():
-        yield
-
-
 @dataclass(slots=True)
 class _Call:
     """One call of a `step`, which may be inside another's."""
@@ -109,20 +64,22 @@ class _Call:
         return self.is_foreign and (self.is_innermost or not self.has_closure)
 
 
-class _Hooks:
-    """The hooks around each `step`, and the calls that they are in."""
+class Hooks:
+    """The hooks around each `step`, which tell a listener of it."""
 
     def __init__(
         self,
         listener: Listener,
-        is_ours: Callable[[Optimizer], bool],
-        before_uncorrected: Callable[[Optimizer], None],
+        optimizer: Optimizer | None,
         *,
-        strict: bool,
         refuses_noise: bool,
+        strict: bool = True,
     ) -> None:
-        self._listener, self._is_ours, self._strict = listener, is_ours, strict
-        self._before_uncorrected, self._thread = before_uncorrected, threading.get_ident()
+        """Without an `optimizer`, follow all in this thread. Only `strict` hooks refuse a step."""
+        self._listener, self._optimizer, self._strict = listener, optimizer, strict
+        self._parameters = set(parameters_of(optimizer)) if optimizer else set()
+        self._thread = threading.get_ident()
+        self.saw_another_thread = False
         self._calls: list[_Call] = []
         self._failure: ScaffoldError | None = None
         self._looks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
@@ -135,10 +92,6 @@ class _Hooks:
     @property
     def is_paused(self) -> bool:
         return is_paused(self._thread)
-
-    @property
-    def is_in_a_step(self) -> bool:
-        return bool(self._calls) and self._calls[-1].thread == threading.get_ident()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -167,7 +120,6 @@ class _Hooks:
         if not self._is_ours(optimizer):
             return
         if self.is_paused:
-            self._before_uncorrected(optimizer)
             self._listener.around_uncorrected_step(optimizer)
             return
         level = sum(each.optimizer is optimizer for each in self._calls)
@@ -181,6 +133,26 @@ class _Hooks:
             else:
                 hook_parent(optimizer, level)
         self._calls.append(call)
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        """Whether to follow a step. It raises if a second optimiser steps the given one's model."""
+        given, thread = self._optimizer, threading.get_ident()
+        if not given:
+            # On a GPU, a step inside `backward` runs in a thread of autograd's.
+            is_here = thread == self._thread or threading.current_thread().name.startswith("Dummy")
+            self.saw_another_thread |= not is_here
+            return is_here
+        is_nested = self._calls and self._calls[-1].thread == thread
+        if optimizer is given or is_nested or optimizer in held_by(given):
+            return True
+        shares = not self._parameters.isdisjoint(parameters_of(optimizer))
+        if shares and given not in held_by(optimizer) and not self.is_paused:
+            raise self.fail(
+                f"A second optimiser, {type(optimizer).__name__}, stepped the model with no "
+                "correction. Use one optimiser, or ScaffoldMod, which corrects them all. Put "
+                "steps that should not count inside `with uncorrected():`."
+            )
+        return shares and self.is_paused
 
     def _look_last(self, optimizer: Optimizer) -> None:
         """Keep our hook behind the optimiser's others."""
@@ -211,7 +183,8 @@ class _Hooks:
     def _ready(self, call: _Call) -> None:
         optimizer = call.optimizer
         call.gradients_seen += 1
-        with torch.no_grad():
+        # Our sums outlast the step, which tensors that are made in inference mode cannot.
+        with torch.inference_mode(False), torch.no_grad():
             taken = _unscale(optimizer) if hasattr(optimizer, "found_inf") else None
             call.concerns_us = self._listener.step(optimizer, taken)
         if call.concerns_us and self._strict:
@@ -264,7 +237,7 @@ class _Hooks:
             self._listener.after_step(optimizer, is_foreign=call.is_foreign)
 
 
-_open: list[_Hooks] = []
+_open: list[Hooks] = []
 steps_begun = 0  # by any optimiser in this process
 
 

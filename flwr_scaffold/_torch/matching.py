@@ -5,13 +5,11 @@ array that is returned. So key names, wrappers and order do not matter.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
 
 from .._core.algorithm import Arrays, NDArray, as_held, cast_like
 from .._core.errors import ScaffoldError
@@ -20,8 +18,7 @@ from .._site.index import Equals, Index
 from .._site.training import Correction, LocalResult
 from .corrector import Corrector
 from .group import Tracked
-from .hooks import intercept_all
-from .optimizers import parameters_of
+from .hooks import Hooks
 from .tensors import dtype_of, refuse_unusable, to_array
 
 
@@ -31,7 +28,10 @@ class Matcher:
     def __init__(self, correction: Correction, on_first_step: Callable[[], None]) -> None:
         self._correction, self._on_first_step = correction, on_first_step
         self._received = Index(correction.model)
-        self._corrector = Corrector(correction, self._name_at_start)
+        self._corrector = Corrector(correction, self._name_at_start, self._look_up)
+        self.hooks = Hooks(
+            self._corrector, None, refuses_noise=correction.refuses_noise, strict=correction.enabled
+        )
         self._at_start: dict[torch.Tensor, Equals | None] = {}
         self._stepped: list[torch.Tensor] = []
         self._rank = {name: rank for rank, name in enumerate(correction.control)}
@@ -41,16 +41,11 @@ class Matcher:
     def stepped(self) -> bool:
         return bool(self._corrector.tracked)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        correction = self._correction
-        with intercept_all(
-            self._corrector,
-            self._glimpse,
-            strict=correction.enabled,
-            refuses_noise=correction.refuses_noise,
-        ):
-            yield
+    @property
+    def why_no_step(self) -> str | None:
+        if self._stepped and not self.stepped:
+            return notices.NOT_THE_RECEIVED_WEIGHTS
+        return notices.ANOTHER_THREAD if self.hooks.saw_another_thread else None
 
     def result(self, returned: Arrays) -> LocalResult:
         """What was trained, under the names of the arrays that the handler returned."""
@@ -78,11 +73,6 @@ class Matcher:
         training.end = {name: returned[name] for name in trained}
         training.ties = {name: first for name, first in ties.items() if first in trained}
         return training
-
-    def _glimpse(self, optimizer: Optimizer) -> None:
-        """Look the parameters up before an uncorrected step changes them."""
-        for parameter in parameters_of(optimizer):
-            self._look_up(parameter)
 
     def _look_up(self, parameter: torch.Tensor) -> Equals | None:
         if parameter not in self._at_start:

@@ -38,7 +38,7 @@ class Session:
         """Load the global model. `steps` is K, if it is known ahead."""
         self.enrolling = isinstance(instruction, EnrolInstruction)
         self._reply: Reply | None = None  # once the loop has ended
-        self._instruction, self._store, self._anchors = instruction, store, anchors
+        self.instruction, self._store, self._anchors = instruction, store, anchors
         self._model, self._optimizer, self._steps = model, innermost(optimizer), steps
         self._send_raw_gradients = send_raw_gradients
         self._ranges: dict[str, noise.WeightRange] = {}  # that the weights must end in
@@ -65,10 +65,10 @@ class Session:
     @contextmanager
     def steps(self) -> Iterator[Holder | None]:
         """Correct the optimiser's steps within the block or, on enrolment, hold them."""
-        if isinstance(self._instruction, EnrolInstruction):
-            yield from self._enrol(self._instruction)
+        if isinstance(self.instruction, EnrolInstruction):
+            yield from self._enrol(self.instruction)
         else:
-            yield from self._train(self._instruction)
+            yield from self._train(self.instruction)
         self._steps_begun = hooks.steps_begun
 
     def finished(self, examples: float) -> Reply:
@@ -126,9 +126,9 @@ class Session:
         corrector = Corrector(site_round.correction, names.get)
         correction = site_round.correction
         with correction.discarding_on_error():
-            with hooks.intercept(
-                self._optimizer, corrector, refuses_noise=correction.refuses_noise
-            ):
+            with hooks.Hooks(
+                corrector, self._optimizer, refuses_noise=correction.refuses_noise
+            ).installed():
                 yield
             self._check_frozen_unchanged()
             stepped = {each.name: each.parameter for each in corrector.tracked}

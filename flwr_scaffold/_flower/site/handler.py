@@ -15,27 +15,13 @@ from ..._core.algorithm import Arrays, NDArray, as_held, cast_like, control_dtyp
 from ..._core.errors import ScaffoldError
 from ..._core.layout import is_positional, may_become
 from ..._core.names import find
+from ..._site import notices, pause
 from ..._site.gradients import GradientCorrector, OnHost
 from ..._site.imports import when_imported
-from ..._site.notices import WRITE_BACK
-from ..._site.pause import is_paused
 from ..._site.training import Correction, LocalResult
 from ..wire import compatibility, packets
 
 _active: ContextVar[GradientCorrector] = ContextVar("corrector")
-
-# What to do, for each library that a handler which corrected nothing may have trained with.
-_REMEDIES = {
-    "keras": "With Keras, use model.compile(corrected(optimizer), ...), from flwr_scaffold.keras. "
-    + WRITE_BACK,
-    "fastai": "With fastai, add the callback Corrected(), from flwr_scaffold.fastai.",
-    "torch": "With torch, load the received arrays, and step a torch optimiser on them in the "
-    "handler's own thread and process.",
-    "sklearn": "scikit-learn's solvers give no gradients, so nothing in them can be corrected: see "
-    'the recipe under "scikit-learn" in the manual\'s docs/convert.md.',
-    "numpy": "In a loop of your own, as with NumPy or JAX, pass each step's gradients through "
-    "correct_gradients.",
-}
 
 
 class Corrector(Protocol):
@@ -43,6 +29,10 @@ class Corrector(Protocol):
 
     @property
     def stepped(self) -> bool: ...
+
+    @property
+    def why_no_step(self) -> str | None:
+        """What it has seen that explains why it corrected no step, if anything."""
 
     def result(self, returned: Arrays) -> LocalResult: ...
 
@@ -68,7 +58,7 @@ def correct_gradients(gradients: Any) -> Any:
             "correct_gradients works only in the thread of a train handler under the mod. "
             "Give the ClientApp mods=[ScaffoldMod()]."
         )
-    if is_paused(threading.get_ident()):
+    if pause.is_paused(threading.get_ident()):
         return gradients
     if not corrector.stepped:
         _refuse_inner_mods()
@@ -79,9 +69,11 @@ def train(
     message: Message, correction: Correction, handler: Callable[[Message], Message]
 ) -> tuple[Message, LocalResult | None]:
     """Run the handler once. Return its reply and, unless that is an error, what it trained."""
+    pauses = pause.blocks_begun[threading.get_ident()]
     with correction.discarding_on_error():
         with _correcting(correction) as correctors:
             reply = handler(_as_fedavg_sends_it(message, len(correction.model)))
+        was_paused = pause.blocks_begun[threading.get_ident()] > pauses
         try:
             arrays = _arrays_in(reply, message)
         except ValueError as error:
@@ -96,16 +88,7 @@ def train(
             )
         training = used[0].result(returned) if used else LocalResult(steps=0)
         if not training.steps:
-            changed = [k for k, x in correction.model.items() if _has_changed(returned[k], x)]
-            if changed and not correction.enabled:
-                training = _plain_fedavg(returned, correction.model)
-            elif _weights_of(correction) & set(changed):
-                remedies = " ".join(text for name, text in _REMEDIES.items() if name in sys.modules)
-                raise ScaffoldError(
-                    f"The handler corrected no gradient, so this would be FedAvg. {remedies}"
-                )
-            else:
-                return reply, LocalResult(steps=0)
+            training = _without_steps(returned, correction, correctors, was_paused)
     # A handler may train in another precision than the server's.
     training.end = {name: cast_like(y, training.start[name]) for name, y in training.end.items()}
     training.mean_gradient = {
@@ -123,25 +106,27 @@ def train(
     return reply, training
 
 
-def _weights_of(correction: Correction) -> set[str]:
-    """The arrays that only training changes, unlike BatchNorm's, which a skipped step changes too.
-
-    Until some site has a control, those are taken to be the matrices, if the model has any.
-    """
-    matrices = {name for name, array in correction.model.items() if array.ndim > 1}
-    return set(correction.global_control) or matrices or set(correction.model)
-
-
-def _plain_fedavg(returned: Arrays, model: Arrays) -> LocalResult:
-    """With controls=False and no optimiser, every array of floats that changed was trained."""
-    start = {
-        name: x
-        for name, x in model.items()
-        if x.dtype.kind == "f" and x.shape == returned[name].shape
-        if _has_changed(returned[name], x)
-    }
-    end = {name: returned[name] for name in start}
-    return LocalResult(steps=1, start=start, end=end)
+def _without_steps(
+    returned: Arrays, correction: Correction, correctors: list[Corrector], was_paused: bool
+) -> LocalResult:
+    """The result of a handler that corrected no step: it had nothing to train, or it is wrong."""
+    model = correction.model
+    changed = [name for name, x in model.items() if _has_changed(returned[name], x)]
+    if not correction.enabled:  # this is FedAvg, which needs no optimiser
+        floats = (name for name in changed if model[name].dtype.kind == "f")
+        end = {name: returned[name] for name in floats if returned[name].shape == model[name].shape}
+        return LocalResult(steps=int(bool(changed)), start={k: model[k] for k in end}, end=end)
+    # A skipped step still changes BatchNorm's statistics, so only the weights count here. Until
+    # some site has a control, those are taken to be the matrices, if the model has any.
+    weights = (
+        correction.global_control or [name for name, x in model.items() if x.ndim > 1] or model
+    )
+    changed = [name for name in changed if name in weights]
+    causes = [corrector.why_no_step for corrector in correctors if corrector.why_no_step]
+    if not changed and notices.NOT_THE_RECEIVED_WEIGHTS not in causes:
+        return LocalResult(steps=0)
+    causes += [notices.ALL_UNCORRECTED if was_paused else notices.no_step_seen(changed)]
+    raise ScaffoldError(f"The handler corrected no gradient, so this would be FedAvg. {causes[0]}")
 
 
 def _has_changed(returned: NDArray, sent: NDArray) -> bool:
@@ -178,7 +163,7 @@ def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
         from ..._torch.matching import Matcher
 
         correctors.append(matcher := Matcher(correction, _refuse_inner_mods))
-        stack.enter_context(matcher.watching())
+        stack.enter_context(matcher.hooks.installed())
 
     def watch_keras() -> None:
         from ..._keras.matching import KerasMatcher
@@ -232,9 +217,14 @@ def _aligned(arrays: Arrays, model: Arrays) -> Arrays:
     else:
         names = find(arrays, model)
     for name, array in arrays.items():
-        if name not in names or not may_become(model[names[name]].shape, array.shape):
+        if name not in names:
             raise ScaffoldError(
-                f"The handler returned {name!r} {list(array.shape)}, which the server's model "
-                "lacks. Start the strategy with the arrays that the sites return."
+                f"The handler returned {name!r}, which the server's model lacks. "
+                "Start the strategy with the arrays that the sites return."
+            )
+        if not may_become(shape := model[names[name]].shape, array.shape):
+            raise ScaffoldError(
+                f"The handler returned {name!r} in the shape {list(array.shape)}, and received it "
+                f"in {list(shape)}. Give every site the server's model, with all its classes."
             )
     return model | {names[name]: array for name, array in arrays.items()}
