@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from flwr.app import Array, ArrayRecord, MetricRecord
-from flwr.common import ndarrays_to_parameters
+from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import ServerConfig
 from flwr.server.compat import start_grid
 
@@ -76,6 +76,13 @@ def warnings_in(caplog):
     """What the package has logged as a warning."""
     records = [each for each in caplog.records if each.name == "flwr.scaffold"]
     return [each.getMessage() for each in records if each.levelname == "WARNING"]
+
+
+def arrays_in(model):
+    """A model of either API, as nested lists."""
+    is_record = isinstance(model, ArrayRecord)
+    arrays = model.to_numpy_ndarrays() if is_record else parameters_to_ndarrays(model)
+    return [array.tolist() for array in arrays]
 
 
 def site_of(context):

@@ -5,12 +5,11 @@ import math
 
 import pytest
 from flwr.app import Array, ArrayRecord
-from flwr.common import parameters_to_ndarrays
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_scaffold import Scaffold, ScaffoldError
 
-from .federation import train, warnings_in
+from .federation import arrays_in, train, warnings_in
 from .problems import Network, Quadratic, evaluating
 
 Q = Quadratic()
@@ -25,12 +24,6 @@ def scripted(api, rounds, losses=LOSSES, problem=Q, killed_in=None, **options):
 
     options = {"monitor": "central/loss"} | options
     return train(api, problem.modded(api), problem.initial(), rounds, evaluate, **options)
-
-
-def arrays_in(model):
-    is_record = isinstance(model, ArrayRecord)
-    arrays = model.to_numpy_ndarrays() if is_record else parameters_to_ndarrays(model)
-    return [array.tolist() for array in arrays]
 
 
 def model_of(run, number):

@@ -22,9 +22,11 @@ def mean_metrics(reports: Sequence[SiteMetrics], log: Log, task: str) -> dict[st
         if len({np.shape(report.metrics[name]) for report in having}) > 1:
             log.warn_once(f"The {task} metric {name!r} is left out: its lists differ in length.")
             continue
-        values = np.ma.masked_invalid([report.metrics[name] for report in having]).astype(float)
-        mean = np.ma.average(values, axis=0, weights=[report.examples for report in having])
-        means[name] = np.ma.filled(mean, np.nan).tolist()
+        values = np.array([report.metrics[name] for report in having], float)
+        is_finite, examples = np.isfinite(values), np.array([site.examples for site in having])
+        with np.errstate(invalid="ignore"):  # 0 / 0
+            mean = (examples @ np.where(is_finite, values, 0)) / (examples @ is_finite)
+        means[name] = mean.tolist()
         lacking = [
             report.site
             for report in reports

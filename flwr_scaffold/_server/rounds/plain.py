@@ -336,6 +336,8 @@ class PlainRound(Round[Ledger]):
         old = ledger.entries.get(reply.site, entry)
         # After a warm start, a site's first control is older than its first update.
         first_sizes = old.first_sizes or entry.sizes._replace(control=old.sizes.control)
+        if not first_sizes.move:  # a learning rate may warm up from 0
+            first_sizes = first_sizes._replace(move=entry.move)
         is_first = not old.first_sizes or reply.source in ("new", "lost")
         entry = replace(entry, trust=old.trust, first_sizes=first_sizes)
         return Candidate(entry, is_first, update.request.broadcast.usual, changed)
