@@ -8,7 +8,7 @@ import torch
 from flwr.clientapp import ClientApp
 from numpy.testing import assert_allclose
 from torch import nn
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold.clientapp import correct_drift
@@ -85,6 +85,21 @@ def test_a_step_whose_argument_is_no_closure():
     check(lambda model: Scaled(model.parameters()), loop)
 
 
+@pytest.mark.parametrize("loop", [plain, with_closure])
+@pytest.mark.parametrize("mod", [False, True], ids=["correct_drift", "mod"])
+def test_a_subclass_may_take_the_step_without_its_parent(mod, loop):
+    """Only its first step shows that, and must be corrected like the others."""
+
+    class Rewritten(SGD):
+        def step(self, closure=None):
+            closure and closure()
+            for x in (x for x in self.param_groups[0]["params"] if x.grad is not None):
+                self.state[x]["step"] = self.state[x].get("step", 0) + 1
+                x.data -= x.grad.mul_(0.1 / self.state[x]["step"])
+
+    check(lambda model: Rewritten(model.parameters()), loop, mod=mod)
+
+
 def test_the_held_pass_gives_the_learning_rate_back(caplog):
     model, rates = Plane(), []
     optimizer = sgd(model)
@@ -107,7 +122,7 @@ def test_the_torch_calls_in_a_step_do_not_grow_with_the_tensors():
             self.calls += function.__name__ not in ("__get__", "data_ptr")  # these compute nothing
             return function(*args, **kwargs or {})
 
-    class Idle(SGD):
+    class Idle(Optimizer):
         def step(self):
             pass
 
@@ -124,7 +139,7 @@ def test_the_torch_calls_in_a_step_do_not_grow_with_the_tensors():
             counts.append(count.calls)
 
         counts = []
-        federate(lambda model: Idle(model.parameters()), loop, make_model, guard=True)
+        federate(lambda model: Idle(model.parameters(), {}), loop, make_model, guard=True)
         return counts[-1]
 
     assert 5 < calls(6) == calls(600) < 25
@@ -170,7 +185,7 @@ def test_unusable_optimisers_are_refused_by_name(kind):
         federate(lambda model: kind(model.parameters()), plain)
 
 
-class Twice(SGD):
+class Twice(Optimizer):
     def step(self, closure=None):
         closure(), closure()
 
@@ -195,7 +210,7 @@ def swallows_an_error(model, optimizer, batch):
         (sgd, lambda model, ours, x: [plain(model, o, x) for o in (ours, sgd(model))], "A second"),
         (sgd, swallows_our_error, "A second optimiser, SGD"),
         (lambda _: sgd(Plane()), plain, "parameters of this model"),
-        (lambda model: Twice(model.parameters()), with_closure, "closure 2 times"),
+        (lambda model: Twice(model.parameters(), {}), with_closure, "closure 2 times"),
         (sgd, swallows_an_error, "the loop went on"),
         (
             lambda model: SGD([model.a]),

@@ -6,6 +6,7 @@ import secrets
 import sys
 from contextlib import nullcontext
 from itertools import product
+from operator import methodcaller
 
 import numpy as np
 import pytest
@@ -57,9 +58,16 @@ class Wrapper(Optimizer):
         self.base.step()
 
 
+class Indirect(Wrapper):
+    def step(self):
+        clip(self)
+        methodcaller("step")(self.base)
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
-    ("loop", "optimizer"), [(with_a_late_hook, sgd), (plain, Subclass), (plain, Wrapper)]
+    ("loop", "optimizer"),
+    [(with_a_late_hook, sgd), (plain, Subclass), (plain, Wrapper), (plain, Indirect)],
 )
 def test_the_server_learns_no_gradient_above_the_clip(form, loop, optimizer, caplog):
     run = federate(loop, START, 2, form, optimizer)

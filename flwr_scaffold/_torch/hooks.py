@@ -1,7 +1,9 @@
 """Getting at the true gradient, once for each step that an optimiser takes.
 
-We look as late as we can: after the optimiser's own pre-hooks, and in the innermost `step`. What
-users do to a gradient before that, often for privacy, then holds for the control too.
+We read it as late as we can: after the optimiser's own pre-hooks, and in the innermost `step`.
+Whatever users do to a gradient before that, often for privacy, then holds for the control too.
+
+A step is *foreign* if its code is not torch's own.
 """
 
 import threading
@@ -24,22 +26,24 @@ from .._core.errors import ScaffoldError
 from .._site import noise
 from .._site.monitor import StepMonitor
 from .._site.pause import is_paused
-from .optimizers import check_kind, hands_on, held_by, hook_parent, is_foreign, parameters_of
+from . import optimizers
+from .optimizers import held_by, parameters_of
+from .snapshot import Snapshot
 from .tensors import flat_zeros
 
 
 class Listener(Protocol):
-    """What is told of the steps."""
+    """What the hooks report each step to."""
 
     def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
-        """The gradients are ready in `p.grad`. Return whether the step concerns the global model.
+        """The gradients are ready in `p.grad`. Return whether the step trains the global model.
 
-        `taken` is None, or a 0-d tensor that is 0 if the optimiser will skip this step: reading it
+        `taken` is None, or a 0-d tensor that is 0 if the optimiser will skip this step. Reading it
         on the host would make a GPU wait.
         """
 
     def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
-        """The step is over. It is foreign if its code is not torch's own."""
+        """A step that trains the global model is over."""
 
     def around_uncorrected_step(self, optimizer: Optimizer) -> None:
         """A step inside `uncorrected()` is about to be taken, or is just over."""
@@ -47,16 +51,17 @@ class Listener(Protocol):
 
 @dataclass(slots=True)
 class _Call:
-    """One call of a `step`, which may be inside another's."""
+    """One call of a `step`, which may be inside another."""
 
     optimizer: Optimizer
-    level: int  # how many of the same optimiser's calls it is inside
+    level: int  # how many calls of the same optimiser it is inside
     thread: int
     is_foreign: bool
     has_closure: bool
-    is_innermost: bool = False  # this is the call in which we look
+    is_innermost: bool = False  # the gradient is read in this call
+    snapshot: Snapshot | None = None  # while we do not know whether it will call another step
     gradients_seen: int = 0
-    concerns_us: bool = False
+    trains_the_model: bool = False
 
     @property
     def must_not_draw(self) -> bool:
@@ -65,7 +70,7 @@ class _Call:
 
 
 class Hooks:
-    """The hooks around each `step`, which tell a listener of it."""
+    """The hooks around each `step`, which report it to a listener."""
 
     def __init__(
         self,
@@ -76,33 +81,27 @@ class Hooks:
         strict: bool = True,
     ) -> None:
         """Without an `optimizer`, follow all in this thread. Only `strict` hooks refuse a step."""
-        self._listener, self._optimizer, self._strict = listener, optimizer, strict
+        self._listener, self._given = listener, optimizer
+        self._strict, self._refuses_noise = strict, refuses_noise
         self._parameters = set(parameters_of(optimizer)) if optimizer else set()
-        self._thread = threading.get_ident()
-        self.saw_another_thread = False
+        self._thread, self.saw_another_thread = threading.get_ident(), False
         self._calls: list[_Call] = []
         self._failure: ScaffoldError | None = None
-        self._looks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
-        self._kinds_seen: set[type] = set()
-        self._refuses_noise = refuses_noise
+        self._pre_hooks = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
         self._monitors: dict[type, StepMonitor] = {}  # one for each kind of foreign step
         self._watching: dict[Optimizer, StepMonitor] = {}  # those of the step under way
         self._watching_calls = ExitStack()
 
-    @property
-    def is_paused(self) -> bool:
-        return is_paused(self._thread)
-
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """A block with the hooks in place. A loop that catches every exception cannot hide ours."""
-        _open.append(self)
+        """A block with the hooks in place. It raises their errors even if the loop caught them."""
+        _installed.append(self)
         try:
             yield
         finally:
-            _open.remove(self)
+            _installed.remove(self)
             self._watching_calls.close()
-            for hook in list(self._looks.values()):
+            for hook in list(self._pre_hooks.values()):
                 hook.remove()
         if self._failure:
             raise self._failure
@@ -112,31 +111,47 @@ class Hooks:
                 "Let the exception end the round: the site then counts as not selected."
             )
 
-    def fail(self, reason: str | ScaffoldError) -> ScaffoldError:
-        self._failure = ScaffoldError(str(reason))
-        return self._failure
-
     def enter(self, optimizer: Optimizer, *, has_closure: bool) -> None:
-        if not self._is_ours(optimizer):
+        """A `step` begins. If it is the innermost one, arrange to read its gradient."""
+        if not self._follows(optimizer):
             return
-        if self.is_paused:
+        if is_paused(self._thread):
             self._listener.around_uncorrected_step(optimizer)
             return
-        level = sum(each.optimizer is optimizer for each in self._calls)
-        call = _Call(
-            optimizer, level, threading.get_ident(), is_foreign(optimizer, level), has_closure
-        )
-        if not any(each.is_innermost for each in self._calls):
-            call.is_innermost = not hands_on(optimizer, level)
-            if call.is_innermost:
-                self._look_last(optimizer)
+        if self._calls and (outer := self._calls[-1]).snapshot:
+            optimizers.learn_hands_on(outer.optimizer, outer.level, True)
+            outer.snapshot = None
+        level = sum(call.optimizer is optimizer for call in self._calls)
+        is_foreign = optimizers.is_foreign(optimizer, level)
+        call = _Call(optimizer, level, threading.get_ident(), is_foreign, has_closure)
+        if not any(outer.is_innermost for outer in self._calls):
+            if (hands_on := optimizers.hands_on(optimizer, level)) is False:
+                call.is_innermost = True
+                self._put_our_hook_last(optimizer)
             else:
-                hook_parent(optimizer, level)
+                optimizers.hooked_step(optimizer, level + 1)
+                call.snapshot = None if hands_on else Snapshot(optimizer)
         self._calls.append(call)
 
-    def _is_ours(self, optimizer: Optimizer) -> bool:
+    def leave(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """A `step` has ended."""
+        if is_paused(self._thread) and self._follows(optimizer):
+            self._listener.around_uncorrected_step(optimizer)
+        elif self._calls and self._calls[-1].optimizer is optimizer:
+            call = self._calls.pop()
+            if self._watching:
+                self._refuse_random_numbers(call)
+            if call.is_innermost:
+                self._finish(call)
+            elif call.snapshot and call.snapshot.weights_have_changed():
+                # It was the innermost step after all. Undo it, and take it with the correction.
+                call.snapshot.restore()
+                optimizers.learn_hands_on(optimizer, call.level, False)
+                optimizers.hooked_step(optimizer, call.level)(*args, **kwargs)
+
+    def _follows(self, optimizer: Optimizer) -> bool:
         """Whether to follow a step. It raises if a second optimiser steps the given one's model."""
-        given, thread = self._optimizer, threading.get_ident()
+        given, thread = self._given, threading.get_ident()
         if not given:
             # On a GPU, a step inside `backward` runs in a thread of autograd's.
             is_here = thread == self._thread or threading.current_thread().name.startswith("Dummy")
@@ -145,34 +160,33 @@ class Hooks:
         is_nested = self._calls and self._calls[-1].thread == thread
         if optimizer is given or is_nested or optimizer in held_by(given):
             return True
-        shares = not self._parameters.isdisjoint(parameters_of(optimizer))
-        if shares and given not in held_by(optimizer) and not self.is_paused:
-            raise self.fail(
+        shares_parameters = not self._parameters.isdisjoint(parameters_of(optimizer))
+        if shares_parameters and given not in held_by(optimizer) and not is_paused(self._thread):
+            raise self._fail(
                 f"A second optimiser, {type(optimizer).__name__}, stepped the model with no "
                 "correction. Use one optimiser, or ScaffoldMod, which corrects them all. Put "
                 "steps that should not count inside `with uncorrected():`."
             )
-        return shares and self.is_paused
+        return shares_parameters and is_paused(self._thread)
 
-    def _look_last(self, optimizer: Optimizer) -> None:
-        """Keep our hook behind the optimiser's others."""
-        if hook := self._looks.get(optimizer):
+    def _put_our_hook_last(self, optimizer: Optimizer) -> None:
+        if hook := self._pre_hooks.get(optimizer):
             if next(reversed(optimizer._optimizer_step_pre_hooks), None) == hook.id:
                 return
             hook.remove()
-        self._looks[optimizer] = optimizer.register_step_pre_hook(self._look)
+        self._pre_hooks[optimizer] = optimizer.register_step_pre_hook(self._pre_hook)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _look(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._calls[-1] if self._calls else None
-        if self.is_paused or not (call and call.is_innermost and call.optimizer is optimizer):
+    def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._calls[-1] if self._calls and not is_paused(self._thread) else None
+        if not (call and call.is_innermost and call.optimizer is optimizer):
             return None
         if (closure := _closure_in(args, kwargs)) is None:
-            return self._ready(call)
+            return self._read_gradients(call)
 
         def wrapped(*given: Any, **named: Any) -> Any:  # the gradients exist once it has run
             loss = closure(*given, **named)
-            self._ready(call)
+            self._read_gradients(call)
             return loss
 
         def swap(values: Iterable[Any]) -> list[Any]:
@@ -180,25 +194,32 @@ class Hooks:
 
         return tuple(swap(args)), dict(zip(kwargs, swap(kwargs.values()), strict=True))
 
-    def _ready(self, call: _Call) -> None:
+    def _read_gradients(self, call: _Call) -> None:
         optimizer = call.optimizer
         call.gradients_seen += 1
         # Our sums outlast the step, which tensors that are made in inference mode cannot.
         with torch.inference_mode(False), torch.no_grad():
             taken = _unscale(optimizer) if hasattr(optimizer, "found_inf") else None
-            call.concerns_us = self._listener.step(optimizer, taken)
-        if call.concerns_us and self._strict:
-            if type(optimizer) not in self._kinds_seen:
-                check_kind(optimizer)
-                self._kinds_seen.add(type(optimizer))
+            call.trains_the_model = self._listener.step(optimizer, taken)
+        if call.trains_the_model and self._strict:
+            optimizers.check_kind(optimizer)
             if reason := _why_not_countable():
-                raise self.fail(reason)
+                raise self._fail(reason)
+        if call.trains_the_model and self._refuses_noise:
+            self._watch_for_random_numbers()
 
-        if call.concerns_us and self._refuses_noise:
-            self._watch()
+    def _finish(self, call: _Call) -> None:
+        seen = call.gradients_seen
+        if self._strict and (seen == 0 or (seen > 1 and call.trains_the_model)):
+            raise self._fail(
+                f"{type(call.optimizer).__name__} ran its closure {seen} times in one step. "
+                "SCAFFOLD needs one gradient for each step: use SGD or AdamW."
+            )
+        if call.trains_the_model:
+            self._listener.after_step(call.optimizer, is_foreign=call.is_foreign)
 
-    def _watch(self) -> None:
-        """From here on, random numbers come too late to protect the control."""
+    def _watch_for_random_numbers(self) -> None:
+        """The gradient has been read, so any noise from here on misses the control."""
         for optimizer in (call.optimizer for call in self._calls if call.must_not_draw):
             if not (monitor := self._monitors.get(type(optimizer))):
                 monitor = self._monitors[type(optimizer)] = StepMonitor(optimizer)
@@ -213,31 +234,14 @@ class Hooks:
             self._watching.clear()
             self._watching_calls.close()
         if saw_random_numbers:
-            raise self.fail(noise.random_step(type(call.optimizer).__name__))
+            raise self._fail(noise.random_step(type(call.optimizer).__name__))
 
-    def leave(self, optimizer: Optimizer) -> None:
-        if self.is_paused:
-            if self._is_ours(optimizer):
-                self._listener.around_uncorrected_step(optimizer)
-            return
-        if not self._calls or self._calls[-1].optimizer is not optimizer:
-            return
-        call = self._calls.pop()
-        if self._watching:
-            self._refuse_random_numbers(call)
-        if not call.is_innermost:
-            return
-        seen = call.gradients_seen
-        if self._strict and (seen == 0 or (seen > 1 and call.concerns_us)):
-            raise self.fail(
-                f"{type(optimizer).__name__} ran its closure {seen} times in one step. "
-                "SCAFFOLD needs one gradient for each step: use SGD or AdamW."
-            )
-        if call.concerns_us:
-            self._listener.after_step(optimizer, is_foreign=call.is_foreign)
+    def _fail(self, reason: str | ScaffoldError) -> ScaffoldError:
+        self._failure = ScaffoldError(str(reason))
+        return self._failure
 
 
-_open: list[Hooks] = []
+_installed: list[Hooks] = []
 steps_begun = 0  # by any optimiser in this process
 
 
@@ -245,17 +249,17 @@ steps_begun = 0  # by any optimiser in this process
 def _enter(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     global steps_begun
     steps_begun += 1
-    for hooks in tuple(_open):
+    for hooks in tuple(_installed):
         hooks.enter(optimizer, has_closure=_closure_in(args, kwargs) is not None)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _leave(optimizer: Optimizer, *_: object) -> None:
-    for hooks in tuple(_open):
-        hooks.leave(optimizer)
+def _leave(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for hooks in tuple(_installed):
+        hooks.leave(optimizer, args, kwargs)
 
 
-# Once and for good, since a step in another thread may be looping over torch's global hooks.
+# These two are never removed, since another thread may be looping over torch's global hooks.
 register_optimizer_step_pre_hook(_enter)
 register_optimizer_step_post_hook(_leave)
 

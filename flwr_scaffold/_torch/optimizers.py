@@ -13,6 +13,7 @@ _REFUSED = {
     torch.optim.LBFGS: "it takes many gradients in one step, so K is undefined",
     torch.optim.SparseAdam: "it cannot take the dense correction",
 }
+_hands_on: dict[type, bool] = {}  # by class, once one of its steps has shown it
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -68,23 +69,28 @@ def held_by(optimizer: Optimizer) -> list[Optimizer]:
     return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
-def hands_on(optimizer: Optimizer, level: int) -> bool:
-    """Whether a `step` leaves the update to another, after whatever it does to the gradients.
+def hands_on(optimizer: Optimizer, level: int) -> bool | None:
+    """Whether a `step` leaves the update to another step. None if it could, and has not shown it.
 
     `level` is 0 for the optimiser's own `step`, and 1 for the one that `super()` finds.
     """
     if _wrapped(optimizer):
         return True
     kind, *parents = _steps_from(optimizer, level)
-    return _can_call_a_step(kind) and bool(parents or held_by(optimizer))
+    return _hands_on.get(kind) if parents or held_by(optimizer) else False
 
 
-def hook_parent(optimizer: Optimizer, level: int) -> None:
-    """Make the `step` that `super()` finds run torch's hooks, as a first instance of it would."""
-    for parent in _steps_from(optimizer, level)[1:2]:
-        if not getattr(parent.step, "hooked", False):
-            parent.step = Optimizer.profile_hook_step(parent.step)
-            parent.step.hooked = True
+def learn_hands_on(optimizer: Optimizer, level: int, answer: bool) -> None:
+    _hands_on[_steps_from(optimizer, level)[0]] = answer
+
+
+def hooked_step(optimizer: Optimizer, level: int) -> Any:
+    """The `step` of a level, made to run torch's hooks as a first instance of its class would."""
+    kind = _steps_from(optimizer, level)[0] if level else type(optimizer)
+    if kind is not Optimizer and not getattr(kind.step, "hooked", False):
+        kind.step = Optimizer.profile_hook_step(kind.step)
+        kind.step.hooked = True
+    return kind.step
 
 
 def is_foreign(optimizer: Optimizer, level: int) -> bool:
@@ -110,16 +116,3 @@ def _stepping_classes(kind: Any) -> list[Any]:
         if "step" in vars(each) and each is not Optimizer
     }
     return list(steps.values())
-
-
-@cache
-def _can_call_a_step(kind: Any) -> bool:
-    """Whether a class's `step`, or a method of its own that it names, names a `step`."""
-
-    def names_in(method: Any) -> tuple[str, ...]:
-        code = getattr(inspect.unwrap(method), "__code__", None)
-        return code.co_names if code else ()
-
-    names = names_in(kind.step)
-    helpers = [vars(kind)[name] for name in names if name in vars(kind)]
-    return "step" in set(names).union(*map(names_in, helpers))

@@ -9,23 +9,26 @@ from .optimizers import parameters_of
 
 
 class Snapshot:
-    """A copy of an optimiser's weights, state and settings."""
+    """A copy of an optimiser's weights, gradients, state and settings."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
         self._weights = {weight: weight.detach().clone() for weight in parameters_of(optimizer)}
-        self._state = {key: copy.deepcopy(state) for key, state in optimizer.state.items()}
-        self._groups = [(group, dict(group)) for group in optimizer.param_groups]
-        self._attributes = dict(vars(optimizer))
+        self._gradients = {p: p.grad if p.grad is None else p.grad.clone() for p in self._weights}
+        state = {key: copy.deepcopy(values) for key, values in optimizer.state.items()}
+        settings = vars(optimizer), *optimizer.param_groups
+        self._dicts = [(optimizer.state, state), *((live, dict(live)) for live in settings)]
+
+    def weights_have_changed(self) -> bool:
+        return not all(torch.equal(weight, saved) for weight, saved in self._weights.items())
 
     def restore_weights(self) -> None:
-        with torch.no_grad():
-            torch._foreach_copy_(list(self._weights), list(self._weights.values()))
+        for weight, saved in self._weights.items():
+            weight.detach().copy_(saved)
 
     def restore(self) -> None:
         self.restore_weights()
-        optimizer = self._optimizer
-        state = optimizer.state, self._state
-        for current, saved in (vars(optimizer), self._attributes), state, *self._groups:
-            current.clear()
-            current.update(saved)
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
+        for live, saved in self._dicts:
+            live.clear()
+            live.update(saved)
