@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         help="where to save the figure (default: %(default)s)",
     )
     for word in "higher", "lower":
-        meaning = f"a metric that is better when {word} (default: as its name tells)"
+        meaning = f"a metric that is better when {word} (default: the run's mode, or by its name)"
         report.add_argument(
             f"--{word}", action="append", default=[], metavar="METRIC", help=meaning
         )
@@ -86,8 +86,12 @@ def _draw(runs: list[StoredRun], metrics: list[Metric], title: str, output: Path
 
 def _export(folder: Path, output: Path) -> int:
     state, _ = checkpoint.load(folder)
-    export.save(state.model.result, output)
-    print(f"The model after round {state.round} is in {output}")
+    export.save(state.final_model(), output)
+    if best := state.best:
+        which = f"of round {best.round} of {state.round}, the best by {printable(best.monitor)},"
+    else:
+        which = f"after round {state.round}"
+    print(f"The model {which} is in {output}")
     if is_positional(state.model.result):
         print(
             "The run never saw the arrays' names, so they are numbered. Load them with\n"

@@ -352,3 +352,20 @@ def test_left_out_and_dormant_sites_are_marked(no_figure, capsys):
     *_, left_out, dormant = figure_of(Path("run")).axes[-1].lines
     assert left_out.get_xydata().tolist() == [[number, 0] for number in range(1, 14)]
     assert dormant.get_xydata().tolist() == [[12, 5], [13, 5]]  # after ten silent rounds
+
+
+def test_export_and_the_report_follow_the_runs_monitor(no_figure, capsys):
+    options = {"metric": "score", "monitor": "central/score", "mode": "min"}
+    run = stored("a", [9, 5, 2, 4, 3], **options)
+    stored("b", [9, 4, 3, 2.5, 2.75], **options)
+    assert main(["export", "a", "--output", "model"]) == 0
+    assert "round 2 of 4, the best by central/score" in capsys.readouterr().out
+    assert safetensors.numpy.load_file("model")["x"] == run.models[2]["x"] != run.models[4]["x"]
+    assert opening(capsys, "b", "a") == [
+        "a beats b by 0.5: score (central) is 2 after 2 rounds, against 2.5 after 3.",
+        "It reached the result of b in round 2.",
+        "b returns its best round, 3 of 4. a returns its best round, 2 of 4.",
+    ]
+    assert main(["report", "a"]) == 0
+    first_site = block(capsys.readouterr().out, "loss (federated) by site")[2]
+    assert first_site == ["0", f"{abs(run.models[2]['x'][0] - Quadratic().centres[0]):.4g}"]

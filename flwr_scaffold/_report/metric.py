@@ -18,6 +18,7 @@ class Metric:
     kind: str
     name: str
     mode: str | None  # "min", "max", or None if nothing tells
+    is_monitored: bool
 
     @property
     def title(self) -> str:
@@ -56,14 +57,19 @@ class Metric:
 
 
 def metrics_of(runs: list[StoredRun], flags: Mapping[str, str]) -> list[Metric]:
-    """The metrics that any run has. `flags` has the modes that the command line gives, by name."""
+    """The runs' metrics, monitored ones first. `flags` has the command line's modes, by name."""
     found = dict.fromkeys(key for run in runs for key in run.own_metrics())
     names = {name for _, name in found}
     if unknown := sorted(flags.keys() - names):
         raise ScaffoldError(
             f"No run has the metric {unknown[0]!r}. Name one of: {listed(sorted(names))}."
         )
-    return [Metric(kind, name, flags.get(name) or direction(name)) for kind, name in found]
+    monitored = {best.monitor: best.mode for run in runs if (best := run.state.best)}
+    metrics = []
+    for kind, name in found:
+        mode = monitored.get(f"{kind}/{name}")
+        metrics.append(Metric(kind, name, flags.get(name) or mode or direction(name), bool(mode)))
+    return sorted(metrics, key=lambda metric: not metric.is_monitored)
 
 
 def spread(by_site: Mapping[str, float]) -> float:

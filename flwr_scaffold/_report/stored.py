@@ -36,7 +36,7 @@ class StoredRun:
     @property
     def result_round(self) -> int:
         """The round whose model the run returns."""
-        return self.state.round
+        return self.state.best.round if self.state.best else self.state.round
 
     def series(self, kind: str, metric: str) -> dict[int, float]:
         """A metric by round. Where the strategy did not aggregate it, the sites' plain mean."""

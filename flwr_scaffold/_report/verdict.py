@@ -2,29 +2,30 @@
 
 import math
 
-from .._core.errors import naming, printable
+from .._core.errors import naming
 from .metric import Metric
 from .stored import StoredRun
 
 
 def verdict(runs: list[StoredRun], metrics: list[Metric]) -> str:
-    """The verdict by the first metric that can give one, and the sites that it is without."""
+    """The verdict by the first metric that can give one, and what a reader must know beside it."""
     shared = [metric for metric in metrics if all(metric.result(run) for run in runs)]
     # A site's training loss is lowest when it drifts to its own data, so that names no winner.
-    evaluations = [metric for metric in shared if metric.kind != "train"]
-    if known := [metric for metric in evaluations if metric.mode]:
+    usable = [metric for metric in shared if metric.kind != "train" or metric.is_monitored]
+    if known := [metric for metric in usable if metric.mode]:
         lines = _winner(runs, known[0])
-    elif evaluations:
-        lines = [f"No verdict on {evaluations[0].title}: {evaluations[0].which_is_better}."]
+    elif usable:
+        lines = [f"No verdict on {usable[0].title}: {usable[0].which_is_better}."]
     else:
         lines = ["No verdict: it needs an evaluation of every run, central or federated."]
-    absent = [
-        f"{status.capitalize()} in {run.name}: {printable(naming(sites))}."
-        for run in runs
-        for status in ("left out", "dormant")
-        if (sites := [site for site in run.sites() if run.status(site) == status])
-    ]
-    return "\n".join([*lines, " ".join(absent)]).strip()
+    notes = []
+    for run in runs:
+        if best := run.state.best:
+            notes.append(f"{run.name} returns its best round, {best.round} of {run.state.round}.")
+        for status in "left out", "dormant":
+            if sites := [site for site in run.sites() if run.status(site) == status]:
+                notes.append(f"{status.capitalize()} in {run.name}: {naming(sites)}.")
+    return "\n".join([*lines, " ".join(notes)]).strip()
 
 
 def _winner(runs: list[StoredRun], metric: Metric) -> list[str]:
