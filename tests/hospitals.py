@@ -1,15 +1,20 @@
 """The app of examples/hospitals, run in this process."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
-from examples.hospitals.hospitals import plain
+from examples.hospitals.hospitals import client_app, server_app
 
-from .federation import Federation, train
-from .problems import flat
-
-START = {"weight": np.zeros((1, 10)), "bias": np.zeros(1)}
+from .federation import Federation
 
 
-def in_process(folder, rounds, **options):
-    federation = Federation(plain.app, 4, {"data": str(folder)})
-    return flat(train("numpy-client", federation, START, rounds, **options).final)
+def in_process(folder, rounds, secure=False, node_config=None):
+    """The coefficients that the app saves after at most so many rounds."""
+    with tempfile.TemporaryDirectory() as output:
+        config = {"data": str(folder), "output": output, "rounds": rounds}
+        config |= {"secure": secure, "authenticated": False}
+        Federation(client_app.app, 4, config, node_config).serve(server_app.app)
+        return np.array(list(json.loads(Path(output, "model.json").read_text()).values()))

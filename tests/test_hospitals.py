@@ -1,63 +1,58 @@
 """examples/hospitals: its result on the real data, and its reading of files."""
 
-import json
-from dataclasses import dataclass
+import logging
+import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from torch.utils.data import DataLoader, TensorDataset
 
 from examples.hospitals.demo import pooled_fit
-from examples.hospitals.hospitals import client_app, records, server_app
+from examples.hospitals.hospitals import records, server_app
+from flwr_scaffold import Scaffold
 
-from .fedavg import fedavg
-from .federation import Federation
+from .federation import warnings_in
 from .hospitals import in_process
-from .problems import Problem, flat
 
 HEART = Path(__file__).parents[2] / "shared" / "data" / "heart"
 needs_data = pytest.mark.skipif(not HEART.exists(), reason="needs the UCI files in ../shared")
 
 
 def distance(model):
-    pooled = pooled_fit(HEART)
-    return np.linalg.norm(model - pooled) / np.linalg.norm(pooled)
+    """The largest distance of a coefficient from the pooled fit's, in standard errors."""
+    pooled, errors = pooled_fit(HEART)
+    return np.max(np.abs(model - pooled) / errors)
 
 
 @needs_data
-@pytest.mark.parametrize("guard", [False, True])
-def test_scaffold_reaches_the_pooled_fit(guard):
-    rounds, bound = (25, 1e-3) if guard else (60, 1e-10)
-    assert distance(in_process(HEART, rounds, guard=guard)) < bound
+@pytest.mark.parametrize(
+    ("secure", "options"), [(False, {}), (True, {}), (False, {"outlier_limit": 5})], ids=str
+)
+def test_the_run_stops_by_itself_at_the_pooled_fit(secure, options, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "flwr.scaffold")
+    monkeypatch.setattr(server_app, "Scaffold", partial(Scaffold, **options))
+    assert distance(in_process(HEART, 100, secure)) < 0.02
+    assert 5 < len(re.findall(r"Round \d+/100", caplog.text)) < 30 and not warnings_in(caplog)
 
 
 @needs_data
-def test_so_it_does_under_secure_aggregation(tmp_path):
-    config = {"data": str(HEART), "output": str(tmp_path), "rounds": 22}
-    config |= {"secure": True, "authenticated": False}
-    Federation(client_app.app, 4, config).serve(server_app.app)
-    assert distance(list(json.loads((tmp_path / "model.json").read_text()).values())) < 1e-3
+def test_fedavg_stops_short(monkeypatch):
+    monkeypatch.setattr(server_app, "Scaffold", partial(Scaffold, controls=False))
+    assert distance(in_process(HEART, 30)) > 1
 
 
 @needs_data
-def test_fedavg_does_not():
-    @dataclass(kw_only=True)
-    class Hospitals(Problem):
-        sites: int = 4
-        loss = staticmethod(torch.nn.functional.binary_cross_entropy_with_logits)
+def test_raw_columns_get_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(server_app, "pooled_scales", lambda _: (np.zeros(10), np.ones(10)))
+    in_process(HEART, 1)
+    (warning,) = warnings_in(caplog)
+    assert "very different scales" in warning
 
-        def model(self):
-            return torch.nn.Linear(10, 1).double()
 
-        def loader(self, site):
-            features, labels = records.read(records.file_of(records.HOSPITALS[site], HEART))
-            data = TensorDataset(torch.tensor(features), torch.tensor(labels)[:, None])
-            return DataLoader(data, None, sampler=[slice(None)])
-
-    problem = Hospitals(steps=50, rate=0.1, sgd={"weight_decay": 0.01})
-    assert 0.15 < distance(flat(fedavg(problem, 15))) < 0.25
+def test_a_secure_hospital_refuses_the_query(tmp_path):
+    with pytest.raises(RuntimeError, match="only its part of a secure sum"):
+        in_process(tmp_path, 1, node_config={"secure": True})
 
 
 ROWS = """\
@@ -85,8 +80,8 @@ HEADER = ",".join(records.COLUMNS) + "\n"
 def test_a_file_saved_another_way_reads_the_same(tmp_path, text):
     (tmp_path / "file").write_bytes(text.encode())
     features, labels = records.read(tmp_path / "file")
-    unscaled = [[50, 1, 3, 120, 200, 0, 1, 150, 0, 1.5], [40, 0, 2, 130, 0, 0, 0, 170, 1, 0]]
-    np.testing.assert_allclose(features * records.SCALE + records.CENTRE, unscaled, atol=1e-12)
+    complete = [[50, 1, 3, 120, 200, 0, 1, 150, 0, 1.5], [40, 0, 2, 130, 0, 0, 0, 170, 1, 0]]
+    assert features.tolist() == complete
     assert labels.tolist() == [0, 1]
 
 
@@ -105,8 +100,3 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, data, words):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(ValueError, match=words):
         records.read(tmp_path / "file")
-
-
-@needs_data
-def test_an_outlier_limit_keeps_every_sound_hospital():
-    assert distance(in_process(HEART, 30, outlier_limit=5)) < 1e-4

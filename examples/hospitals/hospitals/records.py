@@ -11,11 +11,11 @@ from flwr.app import Context
 HOSPITALS = ["cleveland", "hungarian", "switzerland", "va"]
 COLUMNS = "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num".split(",")  # noqa: SIM905
 FEATURES = 10  # most hospitals did not record the next three
-STEPS, RATE, DECAY = 50, 0.1, 0.01
+TERMS = [*COLUMNS[:FEATURES], "intercept"]
 
-# Every hospital must scale its columns alike. These are the pooled means and deviations, rounded.
-CENTRE = np.array([53.1, 0.76, 3.23, 132.75, 220.14, 0.15, 0.64, 138.74, 0.4, 0.89])
-SCALE = np.array([9.4, 0.42, 0.94, 18.57, 93.55, 0.36, 0.84, 25.83, 0.49, 1.09])
+# Rough means and deviations, agreed beforehand, for a study in which no hospital shows its own.
+CENTRE = np.array([55, 0.5, 3, 130, 220, 0.2, 0.5, 140, 0.5, 1])
+SCALE = np.array([10, 0.5, 1, 20, 100, 0.4, 1, 25, 0.5, 1])
 
 
 def file_of(hospital: str, folder: str) -> Path:
@@ -30,7 +30,7 @@ def own_file(context: Context) -> Path:
 
 
 def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The scaled features, and whether there is disease, for each complete record."""
+    """The features, and whether there is disease, for each complete record."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -59,7 +59,7 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     complete = np.array([record for record in records if not np.isnan(record).any()])
     if not len(complete):
         raise ValueError(f"{path} has no complete record. Check that it is the right file.")
-    return (complete[:, :-1] - CENTRE) / SCALE, (complete[:, -1] > 0).astype(float)
+    return complete[:, :-1], (complete[:, -1] > 0).astype(float)
 
 
 def _number(cell: str, place: str) -> float:

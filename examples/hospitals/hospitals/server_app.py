@@ -1,22 +1,38 @@
-"""The server, which imports no torch and sees no record."""
+"""The server, which sees no record."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ArrayRecord, Context
-from flwr.common import NDArrays, ndarrays_to_parameters
-from flwr.server import ServerAppComponents, ServerConfig
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
-from flwr_scaffold import ScaffoldStrategy
-from flwr_scaffold.serverapp import Scaffold
+from flwr_scaffold import Scaffold
 
-from .records import COLUMNS, FEATURES, HOSPITALS
+from .records import CENTRE, FEATURES, HOSPITALS, SCALE, TERMS
 
 TIMEOUT = 600  # seconds
+TOLERANCE = 1e-4  # of each component of the pooled gradient
 
 app = ServerApp()
+
+
+def pooled_scales(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation over all hospitals, from one query."""
+    while len(nodes := list(grid.get_node_ids())) < len(HOSPITALS):
+        time.sleep(1)
+    queries = [Message(RecordDict(), node, "query") for node in nodes]
+    replies = list(grid.send_and_receive(queries, timeout=TIMEOUT))
+    errors = [reply.error.reason for reply in replies if reply.has_error()]
+    if errors or len(replies) < len(nodes):
+        raise RuntimeError(f"Not every hospital answered the query. {' '.join(errors)}")
+    summaries = [reply.content["summary"].to_numpy_ndarrays() for reply in replies]
+    counts, means, variances = map(np.array, zip(*summaries, strict=True))
+    mean = np.average(means, 0, counts[:, 0])
+    scale = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts[:, 0]))
+    scale[scale <= 1e-12 * abs(mean)] = 1  # a constant column
+    return mean, scale
 
 
 @app.main()
@@ -24,29 +40,31 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     if not (folder := Path(config["output"])).is_absolute():
         raise ValueError("Set output to an absolute path: the checkpoint and the model go there.")
-    options = {"state_dir": folder / "state", "bind_nodes": config["authenticated"]}
+    # The query would show each hospital's own means, which a secure study must not.
+    mean, scale = (CENTRE, SCALE) if config["secure"] else pooled_scales(grid)
 
-    def save(arrays: NDArrays) -> None:
-        values = np.concatenate([array.ravel() for array in arrays]).tolist()
-        weights = dict(zip([*COLUMNS[:FEATURES], "bias"], values, strict=True))
-        (folder / "model.json").write_text(json.dumps(weights, indent=2))
+    def after_round(number: int, metrics: dict[str, float], arrays: ArrayRecord) -> None:
+        """Save the model in the columns' own units, and stop once it has converged."""
+        (weights,) = arrays.to_numpy_ndarrays()
+        slopes = weights[:-1] / scale
+        model = dict(zip(TERMS, [*slopes, weights[-1] - slopes @ mean], strict=True))
+        (folder / "model.json").write_text(json.dumps(model, indent=2))
+        if metrics["scaffold/accepted"] < len(HOSPITALS):
+            return  # the mean of the others' gradients is not the pooled one
+        gradient = max(abs(metrics[f"train/gradient/{index}"]) for index in range(len(TERMS)))
+        with (folder / "rounds.jsonl").open("a") as file:
+            print(json.dumps({"round": number, "gradient": gradient, "model": model}), file=file)
+        if gradient < TOLERANCE:
+            strategy.stop()
 
-    # A study of four hospitals waits for all four.
-    if config["secure"]:
-        Scaffold(secure_aggregation=True, min_available_nodes=len(HOSPITALS), **options).start(
-            grid,
-            ArrayRecord([np.zeros(FEATURES + 1)]),
-            config["rounds"],
-            TIMEOUT,
-            evaluate_fn=lambda _, arrays: save(arrays.to_numpy_ndarrays()),
-        )
-        return
-    strategy = ScaffoldStrategy(
-        initial_parameters=ndarrays_to_parameters([np.zeros((1, FEATURES)), np.zeros(1)]),
-        min_available_clients=len(HOSPITALS),
+    strategy = Scaffold(
+        server_momentum="auto",
+        secure_aggregation=config["secure"],
         fraction_evaluate=0.0,
-        evaluate_fn=lambda _, arrays, __: save(arrays),
-        **options,
+        min_available_nodes=len(HOSPITALS),
+        bind_nodes=config["authenticated"],
+        state_dir=folder / "state",
+        on_round=after_round,
     )
-    parts = ServerAppComponents(strategy=strategy, config=ServerConfig(config["rounds"], TIMEOUT))
-    ServerApp(server_fn=lambda _: parts)(grid, context)
+    scaling = ConfigRecord({"mean": mean.tolist(), "scale": scale.tolist()})
+    strategy.start(grid, ArrayRecord([np.zeros(FEATURES + 1)]), config["rounds"], TIMEOUT, scaling)
