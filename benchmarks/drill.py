@@ -123,6 +123,24 @@ def accountant(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bo
     return bool(np.isclose(reported, spent))
 
 
+def newcomer(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
+    """Without `bind_nodes`, nodes claim a site in turn. The last lacks the site's folder."""
+    config = {"api": api, "bind-nodes": False, "state-dir": str(deployment.home / "newcomer")}
+    deployment.stop_supernode("south")
+    was_sent = {}
+    nodes = {"first": "own", "moved": "own", "stranger": "other"}  # each with its state-dir
+    for rounds, (name, folder) in enumerate(nodes.items(), 2):
+        note = deployment.home / f"{name}.txt"
+        node_config = {"state-dir": str(deployment.home / folder), "note": str(note)}
+        deployment.start_supernode(name, {"site-id": "south", **node_config})
+        log = deployment.run(APP, config | {"rounds": rounds})
+        deployment.stop_supernode(name)
+        was_sent[name] = "True" in note.read_text()
+        print(f"{name}: sent the control: {was_sent[name]}; warned of: {'A new node' in log}")
+    deployment.start_supernode("south", {"site-id": "south"})
+    return was_sent["moved"] and not was_sent["stranger"]
+
+
 def departure(deployment: Deployment, api: str, pool: ThreadPoolExecutor) -> bool:
     """The first site in the order of the sum is slow. The second answers and shuts down."""
     folder, stall = deployment.home / f"departure-{api}", deployment.home / "stall"
@@ -221,8 +239,8 @@ def report(name: str, model: np.ndarray, expected: np.ndarray) -> bool:
 
 def main() -> None:
     parts = {
-        each.__name__: each
-        for each in (kills, accountant, departure, quorum, uploads, expiry, large)
+        part.__name__: part
+        for part in (kills, newcomer, accountant, departure, quorum, uploads, expiry, large)
     }
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -9,13 +9,13 @@ from torch import nn
 from .sites import Task
 
 _WIDTHS = [64] * 5 + [128] * 4 + [256] * 4 + [512] * 4
-_SHAPES = [(after, before, 3, 3) for before, after in pairwise(_WIDTHS)]
-_SHAPES += [(width,) for width in _WIDTHS * 2] + [(512, 256), (256, 128), (10, 512)]
-BYTES = 4 * sum(torch.Size(shape).numel() for shape in _SHAPES)
+SHAPES = [(after, before, 3, 3) for before, after in pairwise(_WIDTHS)]
+SHAPES += [(width,) for width in _WIDTHS * 2] + [(512, 256), (256, 128), (10, 512)]
+BYTES = 4 * sum(torch.Size(shape).numel() for shape in SHAPES)
 
 
 def model() -> nn.ParameterList:
-    return nn.ParameterList(torch.full(shape, index / 100) for index, shape in enumerate(_SHAPES))
+    return nn.ParameterList(torch.full(shape, index / 100) for index, shape in enumerate(SHAPES))
 
 
 def loss(parameters: nn.ParameterList, site: int) -> torch.Tensor:

@@ -16,7 +16,9 @@ import psutil
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp.strategy import FedAvg
+from threadpoolctl import threadpool_limits
 
+from flwr_scaffold._server.rounds.spectral import even_out
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 from flwr_scaffold.serverapp import Scaffold
 from flwr_scaffold.testing import InProcessGrid
@@ -27,19 +29,21 @@ from .sites import quiet
 
 def aggregation(scratch: Path, rounds: int = 5) -> None:
     task = large.task(10)
-    ours = task.app(ScaffoldMod(anchors="off"))  # whose state fits Context.state, sparing the disk
+    app = task.app(ScaffoldMod(anchors="off"))  # whose state fits Context.state, sparing the disk
+    plain = {"server_optimizer": "sgd"}
     runs = {
         "FedAvg": (FedAvg(), InProcessGrid(task.app(), 10)),
-        "default": (Scaffold(), InProcessGrid(ours, 10)),
-        "state_dir": (Scaffold(state_dir=scratch / "state"), InProcessGrid(ours, 10)),
-        "outlier_limit": (Scaffold(outlier_limit=5), InProcessGrid(ours, 10)),
+        "the plain step": (Scaffold(**plain), InProcessGrid(app, 10)),
+        "with a state_dir": (Scaffold(**plain, state_dir=scratch / "run"), InProcessGrid(app, 10)),
+        "with outlier_limit": (Scaffold(**plain, outlier_limit=5), InProcessGrid(app, 10)),
+        "the spectral step": (Scaffold(), InProcessGrid(app, 10)),
     }
     models: dict[str, Any] = dict.fromkeys(runs, ArrayRecord(task.model.state_dict()))
     times: dict[str, list[float]] = {name: [] for name in runs}
     for number in range(1, rounds + 1):
         for name, (strategy, grid) in runs.items():
             messages = strategy.configure_train(number, models[name], ConfigRecord(), grid)
-            replies = [grid.app(each, node(grid, each)) for each in messages]
+            replies = [grid.app(message, node(grid, message)) for message in messages]
             start = time.perf_counter()
             models[name], metrics = strategy.aggregate_train(number, replies)
             times[name] += [time.perf_counter() - start] * (number > 1)  # round 1 has no ledger yet
@@ -48,6 +52,27 @@ def aggregation(scratch: Path, rounds: int = 5) -> None:
     for name, seconds in times.items():
         ratio = statistics.median(map(operator.truediv, seconds, times["FedAvg"]))
         print(f"Aggregating, {name}: {statistics.median(seconds):.2f} s, {ratio:.2f}× FedAvg's")
+
+
+def spectral(scratch: Path) -> None:
+    """The spectral step alone, on one core, for random updates of two models' shapes."""
+    block = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+    models = {"ResNet-18": large.SHAPES, "GPT-2": [(50257, 768), (1024, 768), *block * 12]}
+    for name, shapes in models.items():
+        random = np.random.default_rng(0)
+        updates = [random.standard_normal(shape, np.float32) for shape in shapes]
+        with threadpool_limits(1):
+            start = time.process_time()
+            for update in updates:
+                even_out(update, 1.0)
+            seconds = time.process_time() - start
+        largest = max(updates, key=np.size)
+        tracemalloc.start()
+        even_out(largest, 1.0)
+        copies = tracemalloc.get_traced_memory()[1] / largest.nbytes
+        tracemalloc.stop()
+        millions = sum(update.size for update in updates) / 1e6
+        print(f"{name}, {millions:.0f} M: {seconds:.2f} s, {copies:.2f} times its largest array")
 
 
 def node(grid: InProcessGrid, message: Message) -> Context:
@@ -63,13 +88,13 @@ class Metered(InProcessGrid):
         self._waiting: dict[str, Any] = {}  # serialised, as in the SuperLink
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        named = {str(each.metadata.dst_node_id): message_to_proto(each) for each in messages}
+        named = {str(sent.metadata.dst_node_id): message_to_proto(sent) for sent in messages}
         self._waiting |= named
         return list(named)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         self.peak, start = max(self.peak, tracemalloc.get_traced_memory()[1]), time.perf_counter()
-        messages = [message_from_proto(self._waiting.pop(each)) for each in message_ids]
+        messages = [message_from_proto(self._waiting.pop(key)) for key in message_ids]
         replies = super().pull_messages(super().push_messages(messages))
         del messages
         for reply in replies:
@@ -179,8 +204,8 @@ def quorum_disk(scratch: Path) -> None:
 
 
 def main() -> None:
-    everything = aggregation, memory, secure_memory, growth, quorum_growth, quorum_disk
-    parts = {each.__name__: each for each in everything}
+    everything = aggregation, spectral, memory, secure_memory, growth, quorum_growth, quorum_disk
+    parts = {part.__name__: part for part in everything}
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     quiet()

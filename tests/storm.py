@@ -108,15 +108,18 @@ class Storm:
         if not self.broken and draw.random() < 0.3:
             self.sites.without_rows.add(odd[0])
 
+        # A killed server forgets a round. If a site then lost its folder too, nobody could tell.
+        self.unheard_since_kill = set()
         self.losses = {}  # of the global model, by round
         self.oracle, self.number = Oracle(self.options.get("bits")), 0
         self.kills = draw.randrange(3) if "state_dir" in self.options else 0
         self.faults, self.previous, self.distance = {}, {}, np.inf
 
     def __repr__(self):
-        absence = self.absence, self.absentee, self.absent_rounds
         sites = self.api, self.kind, self.sites.shapes, self.sites.examples, self.site_folder
-        return f"{sites}, deployed: {self.is_deployed}, {self.broken=}, {self.sites.without_rows=}, {absence=}, {self.options}"
+        absence = self.absence, self.absentee, self.absent_rounds
+        odd = f"broken: {self.broken}, without rows: {self.sites.without_rows}, {absence}"
+        return f"{sites}, deployed: {self.is_deployed}, {odd}, {self.options}"
 
     def run(self):
         """Start the server, and start it again after every kill."""
@@ -132,6 +135,7 @@ class Storm:
                 return train(*arguments, timeout=30, **self.options)
             except Killed:
                 self.kills -= 1
+                self.unheard_since_kill = set(range(len(self.seconds)))
             except ScaffoldError as error:  # a storm may leave nobody to answer
                 if "usable reply" not in str(error) or "state_dir" not in self.options:
                     raise
@@ -204,6 +208,12 @@ class Storm:
         is_start, self.number = number == min(run.models), number
         if is_start:  # the server has forgotten the rounds after its checkpoint
             self.losses = {past: kept for past, kept in self.losses.items() if past <= number}
+        heard = {
+            int(site)
+            for site, member in run.strategy.members.items()
+            if member.last_heard == number
+        }
+        self.unheard_since_kill -= set() if is_start else heard
         if number and self.options["controls"]:
             c = flat(run.strategy.control.values())
             check = self.oracle.check_secure_c if self.is_secure else self.oracle.check_c
@@ -246,7 +256,7 @@ class Storm:
             self.sites.examples[site] += 1
         name = f"site-{hashlib.sha256(str(site).encode()).hexdigest()[:32]}"
         for folder in self.site_folder.glob(f"*/{name}") if self.site_folder else []:
-            if fault == "lose folder":
+            if fault == "lose folder" and site not in self.unheard_since_kill:
                 shutil.rmtree(folder)
             for path in [*folder.glob("state.safetensors"), *folder.glob("sum-*.safetensors")]:
                 backup = path.with_suffix(".backup")

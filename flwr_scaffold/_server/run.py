@@ -1,4 +1,4 @@
-"""A run on the server: lock, resume, retries and commit. Each strategy is an adapter over it."""
+"""A run on the server: lock, resume, retries and commit. Both strategies drive one."""
 
 import secrets
 import time
@@ -33,13 +33,13 @@ from .state import C, State
 from .stored import checkpoint
 from .stored.folder import StateFolder
 
-_MOST_EMPTY_ROUNDS = 10  # in a row
+_MOST_EMPTY_ROUNDS = 10  # in a row. A round is empty if it has no usable reply.
 
 
 class Run(ABC, Generic[C]):
-    """The rounds of one federation. Each is `begin`, then `aggregate`, then `commit`.
+    """The rounds of one federation. Each is `begin`, `aggregate`, `commit` and `end_round`.
 
-    `kinds` has what differs between a plain run and a secure one.
+    The module `kinds` has what differs between a plain run and one with secure aggregation.
     """
 
     _enrolment: Enrolment
@@ -63,24 +63,25 @@ class Run(ABC, Generic[C]):
             )
             if self._folder:
                 self.state = self._folder.resume(self.state, sampling)
-        self.resumed = self._last_reply = self.state.round
+        self.resumed = self.state.round  # the rounds that the checkpoint held
+        self._last_complete = self.state.round  # the last round that was not empty
         self.round: Round[C] | None = None  # from `begin` until `commit`
         self.last: int | None = None  # the final round, if it is known
         self.stopped = False  # by `stop()`, or by `patience`
-        self.quorum: Quorum | None = None  # by which the exchange under way ends
-        self._last_step = 0.0  # its time or, before the first, when the nodes were there
-        self._leaving: list[str] = []
+        self.quorum: Quorum | None = None  # which ends the wait for this round's training
+        self._last_step = 0.0  # the time of the last step, or of the first round's start
+        self._leaving: list[str] = []  # sites that are retired at the next checkpoint
         self._causes: Counter[str] = Counter()  # of the empty rounds since the last reply
         self._alarm = DivergenceAlarm(self.state)
         self.log, self.journal = Log(), Journal(self._folder)
 
     @abstractmethod
     def check_control(self) -> float:
-        """The relative error of L5."""
+        """The relative distance between c and the mean of the sites' controls."""
 
     @abstractmethod
     def _no_controls(self, folder: Path | None) -> C:
-        """What a new run starts with."""
+        """The empty store of controls that a new run starts with."""
 
     @abstractmethod
     def _new_round(self, link: Link, report: Report, size: CohortSize) -> Round[C]: ...
@@ -157,7 +158,7 @@ class Run(ABC, Generic[C]):
         with self._logging(report):
             gather()
             if round.number == self.resumed + 1 and not round.is_idle:
-                self._insist(round)
+                self._ask_until_answered(round)
         round.step()
         # Busy sites work during an evaluation too, so its time counts, in the next round.
         before, self._last_step = self._last_step, round.link.now()
@@ -175,7 +176,8 @@ class Run(ABC, Generic[C]):
     def commit(self, model: Sequence[NDArray], before: Arrays, metrics: Mapping[str, Any]) -> bool:
         """End the round with the model and the metrics that the strategy has returned.
 
-        `before` is the last round's. Return whether the new one counts, which takes a reply.
+        `before` is the last round's model. Return whether the new one counts. It does not if no
+        site has trained.
         """
         if not (round := self.round):
             return False
@@ -198,16 +200,16 @@ class Run(ABC, Generic[C]):
         self.journal.record_training(round.number, metrics, report, self.state.members)
         self.log.round(round.number, self.last, report, metrics)
         if is_complete := bool(report.accepted) or round.is_idle:
-            self._last_reply, self._causes = round.number, Counter()
+            self._last_complete, self._causes = round.number, Counter()
         # With a metric to monitor, the checkpoint waits for the round's evaluations.
         if self._leaving or (is_complete and not self.state.settings.monitor):
             self._save()
         if not is_complete:
             logger.warning("No site trained in round %d, so the model is unchanged.", round.number)
             self._causes += report.causes
-            if round.number - self._last_reply >= _MOST_EMPTY_ROUNDS:
+            if round.number - self._last_complete >= _MOST_EMPTY_ROUNDS:
                 raise ScaffoldError(
-                    f"No site has given a usable reply since round {self._last_reply}. Mend the "
+                    f"No site has given a usable reply since round {self._last_complete}. Mend the "
                     f"cause: with a state_dir, a rerun goes on from there.{explain(self._causes)}"
                 )
         return bool(report.accepted)
@@ -215,7 +217,7 @@ class Run(ABC, Generic[C]):
     def end_round(self) -> None:
         """Once a round's evaluations are in: keep its model if it is the best, and perhaps stop."""
         state = self.state
-        if not state.settings.monitor or self._last_reply != state.round:
+        if not state.settings.monitor or self._last_complete != state.round:
             return
         model = state.layout.select(state.model.result, "trained", "buffer", "tied")
         with self.locked():
@@ -296,7 +298,7 @@ class Run(ABC, Generic[C]):
             self.log.faults(report)
             self.log.outliers(report)
 
-    def _insist(self, round: Round[C]) -> None:
+    def _ask_until_answered(self, round: Round[C]) -> None:
         """Offer a run's first round to every site, until one replies.
 
         A strategy is not told which round is the last, and no run may end with its initial model.
@@ -335,5 +337,5 @@ class Run(ABC, Generic[C]):
             state.members.retire(site)
             state.controls.remove(site)
         # Empty rounds are not counted, so that a rerun trains them.
-        if self._folder and self._last_reply:
-            checkpoint.save(self._folder.path, state, self._last_reply, self.sampling)
+        if self._folder and self._last_complete:
+            checkpoint.save(self._folder.path, state, self._last_complete, self.sampling)

@@ -20,7 +20,7 @@ C = TypeVar("C", Ledger, Totals)
 
 @dataclass
 class State(Generic[C]):
-    """All that a checkpoint holds."""
+    """A run's model, members and controls: all that a checkpoint holds."""
 
     settings: Settings
     seed: int

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
 
 from flwr_scaffold import ScaffoldClient
 from flwr_scaffold.clientapp import ScaffoldMod, correct_drift
@@ -56,7 +57,15 @@ def stall(message, context, call_next):
     return reply
 
 
-app = ClientApp(mods=[stall])
+def note_controls(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """Write down whether each instruction to train holds the site's stored control."""
+    if (path := context.node_config.get("note")) and "scaffold.global_control" in message.content:
+        with Path(str(path)).open("a") as file:
+            print("scaffold.control" in message.content, file=file)
+    return call_next(message, context)
+
+
+app = ClientApp(mods=[stall, note_controls])
 
 
 @app.train()

@@ -22,7 +22,11 @@ app = ServerApp()
 def main(grid, context):
     config, started = context.run_config, time.monotonic()
     x, cohort = np.zeros(config["size"], np.float32), config["sites-per-round"]
-    ours = {"seed": 0, "state_dir": config["state-dir"] or None, "bind_nodes": True}
+    options = {
+        "seed": 0,
+        "state_dir": config["state-dir"] or None,
+        "bind_nodes": config["bind-nodes"],
+    }
     shared = {"fraction_evaluate": 0.0}
 
     def stamp(number, *_):
@@ -36,14 +40,14 @@ def main(grid, context):
             fraction_fit=cohort / config["sites"],
             min_available_clients=config["sites"],
             evaluate_fn=stamp,
-            **ours | shared,
+            **options | shared,
         )
         components = ServerAppComponents(strategy=strategy, config=ServerConfig(config["rounds"]))
         ServerApp(server_fn=lambda _: components)(grid, context)
         return
     shared |= {"fraction_train": cohort / config["sites"], "min_available_nodes": config["sites"]}
-    ours["quorum"] = config["quorum"]
-    strategy = FedAvg(**shared) if config["api"] == "fedavg" else Scaffold(**ours | shared)
+    options["quorum"] = config["quorum"]
+    strategy = FedAvg(**shared) if config["api"] == "fedavg" else Scaffold(**options | shared)
     arrays = ArrayRecord({"x": Array(x)})
     strategy.start(grid, arrays, config["rounds"], config["timeout"], evaluate_fn=stamp)
     print(f"memory: {held_by(strategy)} {psutil.Process().memory_info().rss}")
@@ -53,8 +57,8 @@ def held_by(root):
     """The bytes of all the data that can be reached from an object, short of Flower's Grid."""
     sizes, queue = {}, [root]
     while queue:
-        each = queue.pop()
-        if id(each) not in sizes and not isinstance(each, Grid | type | types.FunctionType):
-            sizes[id(each)] = sys.getsizeof(each)
-            queue += [each.base] if isinstance(each, np.ndarray) else gc.get_referents(each)
+        thing = queue.pop()
+        if id(thing) not in sizes and not isinstance(thing, Grid | type | types.FunctionType):
+            sizes[id(thing)] = sys.getsizeof(thing)
+            queue += [thing.base] if isinstance(thing, np.ndarray) else gc.get_referents(thing)
     return sum(sizes.values())

@@ -46,7 +46,7 @@ class SimulatedClock(Clock):
 
     def due(self, ids: Collection[str]) -> list[str]:
         self._collect()
-        self._due = [each for each in self._due if each in ids]
+        self._due = [key for key in self._due if key in ids]
         return self._due
 
     def advance(self, until: float) -> None:

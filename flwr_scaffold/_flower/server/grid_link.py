@@ -104,8 +104,8 @@ class GridLink:
         reply.num_examples = reply.metrics.pop(self.weight_key, None)
 
     def with_model(self, message: Message, model: ArrayRecord) -> Message:
-        theirs = packets.handlers_records(message.content)
-        return compatibility.with_records(message, {self._model_key: model, **theirs})
+        records = packets.handlers_records(message.content)
+        return compatibility.with_records(message, {self._model_key: model, **records})
 
     def model_in(self, message: Message) -> list[bytes]:
         records = message.content.array_records.values()

@@ -33,7 +33,7 @@ _TIMEOUT = 3600  # seconds. Flower's own loop does not tell a strategy its timeo
 
 
 class MessageStrategy(StrategyBase[ArrayRecord], FedAvg):
-    """All of `Scaffold` but its own loop."""
+    """`Scaffold` without its `start`: what any loop of the Message API needs."""
 
     _CONFIGURE, _AGGREGATE = "configure_train", "aggregate_train"
 

@@ -24,10 +24,10 @@ class Pulls:
         """Ask once for each reply, which may have about `size` bytes."""
         at_once = int(_BYTES_IN_ONE_PULL // size) or 1
         for start in range(0, len(ids), at_once):
-            places = {each: place for place, each in enumerate(ids[start : start + at_once])}
+            places = {key: place for place, key in enumerate(ids[start : start + at_once])}
             replies = list(self._grid.pull_messages(list(places)))
             replies.sort(key=lambda reply: -places.get(reply.metadata.reply_to_message_id, -1))
-            while replies:  # each is let go of before the next is folded
+            while replies:  # so that a reply is freed before the next is folded
                 yield replies.pop()
 
     def is_running(self, message_id: str) -> bool:

@@ -28,7 +28,8 @@ class SecureGridLink(GridLink):
     def secure_sum(
         self, instructions: Instructions, *, threshold: int, may_unmask: Callable[[set[int]], bool]
     ) -> SecureSum:
-        contents = {each.metadata.dst_node_id: each.content for each in self.encode(instructions)}
+        messages = self.encode(instructions)
+        contents = {message.metadata.dst_node_id: message.content for message in messages}
         self.traffic.sent -= sum(map(packets.size, contents.values()))  # `_Stages` counts them
         result = SecureSum()
         workflow = compatibility.Workflow(

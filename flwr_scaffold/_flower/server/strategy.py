@@ -21,7 +21,7 @@ from ..._server.rounds.plain import PlainRound
 from ..._server.run import Run
 from ..._server.settings import Settings
 from ..wire import packets
-from .subclasses import Reader, Shown, own_instructions
+from .subclasses import Reader, ShownReplies, own_instructions
 
 M = TypeVar("M")  # how a Flower API holds a model
 OnRound = Callable[[int, dict[str, float], Any], object]
@@ -71,9 +71,9 @@ class StrategyBase(ABC, Generic[M]):
         self._settings = Settings(**settings)
         super().__init__(**{name: options[name] for name in options if name not in settings})
         self._opened: Run[Any] | None = None
-        self._reader: Reader | None = None  # of the round under way
-        self._shown: Shown | None = None  # while a subclass aggregates
-        self._retired: dict[str, bool] = {}  # site → whether it is known to have been a member
+        self._reader: Reader | None = None  # reads the replies of the round under way
+        self._shown: ShownReplies | None = None  # while a subclass aggregates
+        self._retired: dict[str, bool] = {}  # for each site, whether a run has had it as a member
         for method, around in (
             (self._CONFIGURE, self._then_check),
             (self._AGGREGATE, self._then_commit),
@@ -240,7 +240,7 @@ class StrategyBase(ABC, Generic[M]):
         try:
             if self._overrides(self._AGGREGATE):
                 if self._reader and isinstance(run.round, PlainRound):
-                    self._shown = Shown(run.round, self._reader, self._pack)
+                    self._shown = ShownReplies(run.round, self._reader, self._pack)
                 replies = list(self._shown.show(replies) if self._shown else replies)
             model, metrics = aggregate(server_round, replies, *given, **named)
             arrays = list(before.values()) if model is None else self._unpack(model)

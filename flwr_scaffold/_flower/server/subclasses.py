@@ -1,7 +1,7 @@
 """What a subclass of a strategy is shown of a round, and what it may not do with it.
 
 A subclass that overrides aggregation expects each site's model in its reply, as under FedAvg. So it
-gets such replies, and those that it hands to `super()` stand for the updates behind them.
+gets such replies. For each one that it hands to `super()`, the round folds the real update.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -48,58 +48,60 @@ def own_instructions() -> ScaffoldError:
     )
 
 
-def refuse_other_strategies(kind: type, ours: type, fedavg: type, methods: tuple[str, str]) -> None:
+def refuse_other_strategies(
+    kind: type, scaffold: type, fedavg: type, methods: tuple[str, str]
+) -> None:
     """Raise if a class also inherits training from a strategy that cannot work with ours."""
     (_, aggregate), order = methods, kind.__mro__
     for other in order:
-        if other in ours.__mro__ or other in fedavg.__mro__:
+        if other in scaffold.__mro__ or other in fedavg.__mro__:
             continue
-        ignored = order.index(other) > order.index(ours) and vars(other).keys() & set(methods)
+        ignored = order.index(other) > order.index(scaffold) and vars(other).keys() & set(methods)
         if ignored or (other.__module__.startswith("flwr.") and aggregate in vars(other)):
             found = (text for names, text in _IN_PLACE_OF.items() if other.__name__ in names)
             remedy = next(found, 'it takes server_momentum and server_optimizer="adam"')
             raise TypeError(
-                f"{kind.__name__} cannot inherit from both {ours.__name__} and {other.__name__}. "
-                f"Inherit from {ours.__name__} alone: {remedy}."
+                f"{kind.__name__} cannot inherit from both {scaffold.__name__} and "
+                f"{other.__name__}. Inherit from {scaffold.__name__} alone: {remedy}."
             )
 
 
-class Shown:
-    """A round's replies, checked, with each site's model in place of our records."""
+class ShownReplies:
+    """A round's replies as a subclass sees them: checked, and each with its site's model."""
 
     def __init__(self, round: PlainRound, reader: Reader, pack: Callable[[list[Array]], Any]):
         self._round, self._reader, self._pack = round, reader, pack
-        self._behind: dict[int, tuple[Update, list[bytes]]] = {}  # by node, with what was shown
+        self._updates: dict[int, tuple[Update, list[bytes]]] = {}  # by node, with the model shown
 
     def show(self, replies: Iterable[Any]) -> Iterator[Any]:
         """The good replies, and Flower's errors."""
         reader = self._reader
-        for each in replies:
-            node, answer = reader.sender(each), reader.read(each, TrainReply)
+        for reply in replies:
+            node, answer = reader.sender(reply), reader.read(reply, TrainReply)
             if update := self._round.check(node, answer):
-                shown = reader.with_model(each, self._pack(_encoded(update)))
+                shown = reader.with_model(reply, self._pack(_encoded(update)))
                 self._round.spill(update)
-                self._behind[node] = update, reader.model_in(shown)
+                self._updates[node] = update, reader.model_in(shown)
                 yield shown
             elif isinstance(answer, Failure) and answer.kind != "malformed":
-                yield each
+                yield reply
 
     def take(self, replies: Iterable[Any]) -> None:
         """Fold the replies that the subclass has passed on, with the metrics that they now have."""
         reader, updates = self._reader, []
-        for each in replies:
-            update, shown = self._behind.pop(reader.sender(each), (None, None))
+        for reply in replies:
+            update, shown = self._updates.pop(reader.sender(reply), (None, None))
             if not update:
                 continue
-            if reader.model_in(each) != shown:
+            if reader.model_in(reply) != shown:
                 raise ScaffoldError(
                     "The subclass changed a site's model before it called super(), which the "
                     "site's control would not follow. Leave the reply out, or change what super() "
                     "returns."
                 )
-            reader.read_metrics(each, update.reply)
+            reader.read_metrics(reply, update.reply)
             updates.append(update)
-        for update, _ in self._behind.values():
+        for update, _ in self._updates.values():
             self._round.report.missing(
                 "The subclass left out the reply of {}", update.reply.site, _LEFT
             )

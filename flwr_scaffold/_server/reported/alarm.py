@@ -22,11 +22,11 @@ class DivergenceAlarm:
     def __init__(self, state: State[Any]) -> None:
         self._state = state
         self._past: deque[tuple[float, float]] = deque(maxlen=_MEMORY)
-        self._rung = False
+        self._has_warned = False
 
     def observe(self, number: int, readings: dict[str, float], overflowed: bool) -> None:
         if overflowed:
-            self._ring(number, readings, "a site's update is no longer finite")
+            self._warn(number, readings, "a site's update is no longer finite")
         if not readings.keys() >= {"client-drift", "control-spread"}:
             return
         drift, spread = readings["client-drift"], readings["control-spread"]
@@ -34,7 +34,7 @@ class DivergenceAlarm:
             drifts, spreads = zip(*self._past, strict=True)
             surge = drift > max(_DRIFT_GROWTH * median(drifts), *drifts)
             if surge and spread >= _SPREAD_GROWTH * median(spreads):
-                self._ring(
+                self._warn(
                     number, readings, f"client drift is {drift:.3g}, from {median(drifts):.3g}"
                 )
         self._past.append((drift, spread))
@@ -43,8 +43,8 @@ class DivergenceAlarm:
         """Drop the past readings, which are no measure once a new member has joined."""
         self._past.clear()
 
-    def _ring(self, number: int, readings: dict[str, float], sign: str) -> None:
-        if self._rung:
+    def _warn(self, number: int, readings: dict[str, float], sign: str) -> None:
+        if self._has_warned:
             return
         settings, rule = self._state.settings, choices.rule_of(self._state)
         remedies = ["a smaller learning rate at the sites"]
@@ -59,4 +59,4 @@ class DivergenceAlarm:
         logger.warning(
             "Training is diverging: in round %d, %s. Try %s.", number, sign, ", or ".join(remedies)
         )
-        self._rung = True
+        self._has_warned = True

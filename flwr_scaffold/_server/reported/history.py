@@ -44,12 +44,12 @@ def numbers(metrics: Metrics) -> dict[str, float]:
 
 
 def flat(kind: Kind, metrics: Metrics) -> dict[str, float]:
-    """The metrics as `on_round` gets them: the user's under their kind, a list's by position."""
+    """The metrics as `on_round` gets them: "loss" as "train/loss", and a list as "train/f1/0"."""
     spread_out = {
-        f"{name}/{place}": each
+        f"{name}/{place}": value
         for name, values in metrics.items()
         if isinstance(values, list) and not name.startswith("scaffold/")
-        for place, each in enumerate(values)
+        for place, value in enumerate(values)
     }
     return {
         name if name.startswith("scaffold/") else f"{kind}/{name}": value
@@ -67,7 +67,7 @@ def append(folder: Path, number: int, kind: Kind, metrics: Metrics, **extra: Any
         **extra,
     }
     if "sites" in extra:
-        line["sites"] = {site: _as_json(each) for site, each in sorted(extra["sites"].items())}
+        line["sites"] = {site: _as_json(own) for site, own in sorted(extra["sites"].items())}
     try:
         with (folder / HISTORY).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
@@ -100,7 +100,8 @@ def rewind(folder: Path, completed: int) -> None:
 
 def _as_json(metrics: Metrics) -> dict[str, float | str]:
     """JSON has no NaN or infinity, so those are written as text."""
-    return {k: each if math.isfinite(each) else str(each) for k, each in numbers(metrics).items()}
+    values = numbers(metrics).items()
+    return {name: value if math.isfinite(value) else str(value) for name, value in values}
 
 
 def _lines(folder: Path) -> Iterator[tuple[Line, int]]:

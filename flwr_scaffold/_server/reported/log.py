@@ -13,29 +13,33 @@ from ..state import State
 from . import history
 from .report import ABOUT_THE_APP, Fault, Report
 
-_SUSPECT = 10  # times the usual size. A sound site may pass that once, and by less than twice.
-_MOST_LOST = 0.9  # of a reply, without a word: a sound site's first may well be large
+# Without a limit, a site looks broken if two of its replies are this many times the usual size, or
+# if one is twice as large again.
+_SUSPECT = 10
+# How much trust a site may lose over all its replies before the log warns. A sound site's first
+# reply may well lose some.
+_MOST_LOST = 0.9
 _MEND = "Check its learning rate, its loss and its data's units."
 _LEAVE_OUT = "It may have spoilt the model already. A new run with outlier_limit=5 leaves it out."
 _RAISE = "If it is sound, raise outlier_limit."
 
 
 class Log:
-    """What a run has said so far."""
+    """The lines of a run's log, with a memory of which have been written."""
 
     def __init__(self) -> None:
         self._said: set[int] = set()  # hashes
         self._left_out: set[str] = set()
-        self._lost: defaultdict[str, float] = defaultdict(float)  # trust, in all its replies
+        self._lost: defaultdict[str, float] = defaultdict(float)  # the trust that a site has lost
 
     def warn_once(self, text: str, key: str | None = None) -> None:
         if self.is_new(key or text):
             logger.warning("%s", text)
 
     def faults(self, report: Report) -> None:
-        """Log the report's faults, but for the sites of which they have been said before."""
+        """Log the report's faults, leaving out the sites for which a fault is old news."""
         for fault, everyone in report.faults.items():
-            new = [each for each in everyone if self.is_new((fault, each))]
+            new = [who for who in everyone if self.is_new((fault, who))]
             if new and (fault.event != ABOUT_THE_APP or self.is_new(fault.reason)):
                 logger.warning("%s", fault.line(new))
         if new_sites := [site for site in report.untrained if self.is_new(f"untrained {site}")]:
@@ -94,7 +98,7 @@ class Log:
         parts += [f"drift {found['client-drift']:.3g}"] if "client-drift" in found else []
         parts += [f"{_size(found['bytes-sent'])} down", f"{_size(found['bytes-received'])} up"]
         parts += [f"{found['seconds']:.1f} s"]
-        own = {name: each for name, each in metrics.items() if not name.startswith("scaffold/")}
+        own = {name: value for name, value in metrics.items() if not name.startswith("scaffold/")}
         line = "; ".join(filter(None, [", ".join(parts), in_words(own)]))
         logger.info("Round %d%s: %s", number, f"/{last}" if last else "", line)
 
@@ -135,6 +139,7 @@ class Log:
             logger.info("%s", text)
 
     def is_new(self, thing: str | tuple[Fault, object]) -> bool:
+        """Whether this is the first time that the run asks about a thing."""
         is_new = hash(thing) not in self._said
         self._said.add(hash(thing))
         return is_new

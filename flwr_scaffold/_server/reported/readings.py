@@ -23,7 +23,7 @@ def readings(
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
     if choices.rule_of(state).momentum and report.accepted:
         found["momentum"] = state.model.momentum
-    heard = [each.last_heard for site, each in members.sites.items() if site not in report.busy]
+    heard = [members.sites[site].last_heard for site in members.sites.keys() - report.busy]
     return found | {
         "longest-silence": state.round - min(heard, default=state.round),
         **report.counts(),

@@ -37,7 +37,7 @@ def check_reply(reply: TrainReply, request: TrainRequest, state: State[Ledger]) 
     trained = _check_names(reply, x, state.layout, bits, state.settings.controls)
     delta, moves = codec.decode(reply.delta, bits, x), codec.decode(reply.moves, bits, x)
 
-    # c_i += Δc_i. A match with the reply's version vouches for the old control too.
+    # c_i += Δc_i. If the sum has the reply's version, the old control was intact too.
     old, holds = ledger.entries.get(reply.site), reply.source in ("own", "ledger")
     before = ledger.view(old.version) if old else {}
     if old and not (holds and before.keys() == delta.keys()):

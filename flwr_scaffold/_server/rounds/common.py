@@ -1,4 +1,4 @@
-"""What the plain and the secure round share: how one opens, and how it closes."""
+"""What all kinds of round share: the instruction to train, and the server's step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -85,7 +85,7 @@ class IdleRound(Round[C]):
 
 
 def rounding_seed(state: State[Any]) -> int:
-    """The seed of this round's rounding to `bits`. The run's own would give the cohorts away."""
+    """The seed of this round's rounding to `bits`. The run's seed would reveal the cohorts."""
     return xxhash.xxh3_64_intdigest(f"{state.seed}/{state.round}/rounding".encode())
 
 

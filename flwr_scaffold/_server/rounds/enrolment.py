@@ -30,7 +30,7 @@ Replies = dict[int, EnrolReply]  # by node
 
 
 class Enrolment:
-    """The way into a run. In the first round, this is the warm start."""
+    """The exchange in which new nodes say which site they are, and may give a first control."""
 
     def __init__(self, state: State[Any], ledger: Ledger | None) -> None:
         """The sites' first controls go into the `ledger`. Without one they give none."""
@@ -51,7 +51,8 @@ class Enrolment:
     def _attempt(self, link: Link, report: Report, due_in: int | None) -> None:
         """Ask the nodes that are due in a round, or else all that have not enrolled."""
         members, number = self._state.members, self._state.round + 1
-        # A node may be an absent member. It should not release a gradient that is not needed.
+        # A new node may be an absent member, whose gradient is not needed. Then ask first who it
+        # is, and only in a second exchange for a control.
         may_be_known = len(members.present()) < len(members.sites) or bool(members.expired)
         requests = pending_enrolments(link)  # under a quorum, a reply may come rounds later
         asked: set[int] = set()
@@ -105,7 +106,7 @@ class Enrolment:
         instructions = (
             (request, instruction.model_copy(update={"request_id": request.id})) for request in new
         )
-        # Under a quorum, only a run that has nobody else to go on with waits for them.
+        # Under a quorum, wait for the new nodes only if no member could train without them.
         quorum, awaited = state.settings.quorum, set() if state.members.awake() else nodes
         wait = EnrolmentQuorum(quorum, awaited) if quorum < 1 else None
         replies: Replies = {}
@@ -194,7 +195,7 @@ class Enrolment:
         return reply.stored and version == reply.version
 
     def _weigh_first_controls(self, report: Report, known: set[str]) -> None:
-        """A broken site's first control must not reach the others either."""
+        """Apply the outlier limit to the new sites' first controls, before any site gets c."""
         if not (ledger := self._ledger):
             return
         new = {

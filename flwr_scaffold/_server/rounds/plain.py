@@ -57,7 +57,7 @@ class PlainRound(Round[Ledger]):
         super().__init__(state, link, report, size)
         self._file, self._cached_buffers, self._quorum = file, cached_buffers, quorum
         self._cancel_forgotten()
-        self._requests = _pending_training(link)  # by node: earlier rounds', and then this one's
+        self._requests = _pending_training(link)  # by node; this round's are added
         self._was_busy = busy_sites(link.pending())  # when the round began
         self._chance = 1.0  # of an idle site to be sampled
         self._answering: set[int | None] = set()  # the nodes that have answered, if only in error
@@ -68,7 +68,7 @@ class PlainRound(Round[Ledger]):
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
 
     def instruct(self) -> Instructions:
-        """S of the N sites. Those that are still training keep their places."""
+        """Sample the cohort. The sites that are still training keep their places in it."""
         members = self._state.members
         members.fall_behind(self._was_busy)
         due = set(members.due(self.number))
@@ -268,7 +268,7 @@ class PlainRound(Round[Ledger]):
         return self._instructions(requests)
 
     def _instructions(self, requests: list[TrainRequest]) -> Instructions:
-        """Made one at a time, since each may carry a control."""
+        """Each request's instruction. They are made one at a time, as each may hold a control."""
         whole, layout, ledger = self.instruction.model, self._state.layout, self._state.controls
         part = layout.select(whole, "trained", "buffer") if layout.declared else whole
         digest_of = cache(lambda is_whole: digest(whole if is_whole else part))

@@ -106,7 +106,7 @@ class SecureRound(Round[Totals]):
                 self._silent[site] = self._last_failures[site]
 
     def _joiners(self, waiting: set[str]) -> set[str]:
-        """The new sites that may join now. A lone one's control would show in the totals."""
+        """The new sites that may join now. The totals would reveal a single site's control."""
         if len(waiting) >= FEWEST_SITES:
             return waiting
         for site in sorted(waiting):
@@ -124,15 +124,15 @@ class SecureRound(Round[Totals]):
             cohort -= set(self.report.untrained)
 
     def _sum_afresh(self, live: set[str]) -> None:
-        """Sum every w_i·c_i, in disjoint groups, none so small as to give a site away."""
+        """Sum every w_i·c_i, in disjoint groups, each large enough to hide its sites."""
         totals, waiting, groups = self._totals, set(live), []
 
-        def hides_all(group: set[str]) -> bool:
+        def hides_every_site(group: set[str]) -> bool:
             parts = waiting - group, group - totals.admitted
             return not any(0 < len(part) < FEWEST_SITES for part in parts)
 
         for _ in range(_TRIES_AFRESH):
-            if summed := self._sum(waiting, hides_all, afresh=True):
+            if summed := self._sum(waiting, hides_every_site, afresh=True):
                 groups.append(summed)
                 waiting -= summed[1].keys()
             waiting -= {site for site in self._drop_outs if self._is_given_up(site)}

@@ -42,14 +42,21 @@ def _as_wide_matrix(array: NDArray) -> NDArray:
 
 
 def _evened(matrix: NDArray) -> NDArray:
-    """F = U (λ + floor)^(−1/2) Uᵀ M, where U λ Uᵀ is M Mᵀ over its largest eigenvalue."""
-    squares = matrix @ matrix.T
-    values, vectors = np.linalg.eigh(squares)
+    """F = W·M, but 0 wherever M is 0, and scaled to M's norm."""
+    length = np.linalg.norm(matrix)
+    evened: NDArray = np.matmul(_whitening(matrix), matrix, out=np.empty_like(matrix))
+    if not matrix.all():  # a weight that no site has moved stays where it is
+        for evened_row, row in zip(evened, matrix, strict=True):
+            evened_row[row == 0] = 0
+    evened *= length / np.linalg.norm(evened)
+    return evened
+
+
+def _whitening(matrix: NDArray) -> NDArray:
+    """W = U (λ + floor)^(−1/2) Uᵀ, where U λ Uᵀ is M·Mᵀ over its largest eigenvalue."""
+    values, vectors = np.linalg.eigh(matrix @ matrix.T)
     values = np.maximum(values / values[-1], 0)
     # A flat spectrum is noise, as under DP-SGD. It raises the floor, and so stays as it is.
     floor = 0.001 + (4 * np.median(values)) ** 3
-    whitening = (vectors / np.sqrt(values + floor)) @ vectors.T
-    evened: NDArray = np.matmul(whitening, matrix, out=np.empty_like(matrix))
-    evened *= matrix != 0  # a weight that no site has moved stays where it is
-    evened *= math.sqrt(np.trace(squares)) / np.linalg.norm(evened)
-    return evened
+    vectors *= (values + floor) ** -0.25
+    return np.asarray(vectors @ vectors.T)

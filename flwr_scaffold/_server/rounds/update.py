@@ -65,7 +65,7 @@ class Update:
         }
 
     def drift(self) -> float:
-        """‖y − x‖², at the price of a pass of its own."""
+        """‖y − x‖². This takes an extra pass over the arrays."""
         return squared_norm(piece for pieces in self.moves().values() for piece in pieces)
 
     def buffer_change(self) -> float:
@@ -76,7 +76,7 @@ class Update:
     def changed_arrays(self) -> Sizes:
         """How large the arrays are that it has trained, and the buffers that it has changed.
 
-        Any change is large beside an array of zeros, so they count as at least rounding.
+        Neither is ever 0, so that a change to an array of zeros can be compared with it too.
         """
         x, _ = self.request.broadcast.arrays()
         trained = norm(widen(x[name]) for name in self.moves())

@@ -31,14 +31,14 @@ class _Metadata(BaseModel):
 
     round: int
     seed: int
-    series: str | None = None  # before format 4, a secure run's is among its `controls`
+    series: str | None = None  # the run id. Before format 4, a secure run's is in `controls`.
     settings: dict[str, Any]
     sampling: dict[str, Any]
     layout: Layout
     averaged: int = 0
     since_restart: int = 0
     is_adaptive: bool = False
-    has_old_step: bool = True
+    has_old_step: bool = True  # as in every format before 5
     members: dict[str, Member]
     retired: list[str]
     lapsed: list[str] = []  # the sites that have expired

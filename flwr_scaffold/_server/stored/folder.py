@@ -30,7 +30,7 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self._lock = filelock.FileLock(self.path / checkpoint.LOCK, thread_local=False)
-        self._left_as: tuple[int, ...] | None = None
+        self._left_as: tuple[int, ...] | None = None  # the checkpoint's stamp at our last unlock
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -80,6 +80,7 @@ class StateFolder:
         return str(json.loads(storage.read(path)[1]))
 
     def _reconcile(self, old: Settings, new: Settings) -> Settings:
+        """The settings to go on with. The stored guard and step stay unless others are given."""
         for name in (*_FIXED, "bind_nodes") if old.bind_nodes else _FIXED:
             if (was := getattr(old, name)) != (now := getattr(new, name)):
                 cause = f"is from a run with {name}={was!r}, not {now!r}"

@@ -15,7 +15,7 @@ from ..._core.errors import ScaffoldError
 from .controls import ControlFolder, SpilledControls
 
 _TOLERANCE = 1e-9  # the sum is kept in float64, so rounding stays far below this
-_STALE_SCALE = 1e4  # how far `scale` may exceed every present term
+_STALE_SCALE = 1e4  # the total is summed afresh once `scale` is this many times every present term
 
 
 class Sizes(NamedTuple):
@@ -70,7 +70,7 @@ class LedgerMetadata(BaseModel):
 
 
 class Ledger:
-    """Each site's control, and `total`, which it keeps at Σ w_i c_i over the entries that count."""
+    """Each site's control, and their `total` Σ w_i c_i over the entries that count."""
 
     def __init__(self, folder: Path | None, total: Arrays, metadata: LedgerMetadata) -> None:
         self.total, self.entries = total, metadata.entries
