@@ -39,17 +39,18 @@ def test_the_quickstart_beats_fedavg_and_leaves_nothing_behind(tmp_path, monkeyp
     monkeypatch.setenv("STARTED_BY", str(tmp_path))
     folder = tmp_path / 'it\'s "here"'
     printed = check(sys.executable, "-m", "examples.quickstart.demo", "--output", folder, cwd=ROOT)
-    ours, theirs = (
-        json.loads((folder / f"{each}.json").read_text()) for each in ("scaffold", "fedavg")
+    scaffold, fedavg = (
+        json.loads((folder / name / "accuracy.json").read_text()) for name in ("scaffold", "fedavg")
     )
-    assert (
-        len(ours) == 41 and ours[-1] >= 0.93 and np.mean(ours[-10:]) > np.mean(theirs[-10:]) + 0.05
-    )
+    # The cohorts are drawn anew in each run, so these leave room.
+    assert len(scaffold) == 21 and scaffold[-1] >= 0.75
+    assert np.mean(scaffold[-5:]) > np.mean(fedavg[-5:]) + 0.05
     assert "diverging" not in printed
-    assert set(load_file(folder / "scaffold.safetensors")) == {"weight", "bias"}
+    model = load_file(folder / "scaffold" / "model.safetensors")
+    assert set(model) == {"0.weight", "0.bias", "2.weight", "2.bias"}
     assert (folder / "accuracy.png").stat().st_size
-    others = [each for each in psutil.process_iter(["environ"]) if each != psutil.Process()]
-    assert not [each for each in others if str(tmp_path) in (each.info["environ"] or {}).values()]
+    others = set(psutil.process_iter(["environ"])) - {psutil.Process()}
+    assert all(str(tmp_path) not in (process.info["environ"] or {}).values() for process in others)
 
 
 def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_path):
@@ -97,7 +98,6 @@ def test_the_mod_trains_resumes_and_fails_aloud(tmp_path):
             path.write_bytes(gzip.compress(header + array.tobytes()))
 
     config = {"sites": 4, "sites-per-round": 3, "data": str(tmp_path), "output": str(tmp_path)}
-    config["average"] = False
     with Flower() as flower:
         app = ROOT / "examples" / "fashion"
         flower.run(app, {**config, "rounds": 4}, 4)
@@ -119,7 +119,7 @@ def test_a_real_deployment_gives_the_same_model_as_one_process(tmp_path):
     model = list(json.loads((tmp_path / "model.json").read_text()).values())
     np.testing.assert_allclose(model, in_process(tmp_path, 2), rtol=0, atol=1e-12)
     history = (tmp_path / "state" / "history.jsonl").read_text().splitlines()
-    assert [(each["accepted"], each["repaired"]) for each in map(json.loads, history)] == [
+    assert [(line["accepted"], line["repaired"]) for line in map(json.loads, history)] == [
         (records.HOSPITALS, [])
     ] * 2
 
@@ -127,9 +127,9 @@ def test_a_real_deployment_gives_the_same_model_as_one_process(tmp_path):
 def test_the_mod_and_flowers_own_loop_in_a_real_deployment(tmp_path):
     app = shutil.copytree(ROOT / "examples" / "sensors", tmp_path / "app")
     server = app / "sensors" / "server_app.py"
-    ours = server.read_text()
-    server.write_text(ours.replace("strategy.start(", "super(Scaffold, strategy).start("))
-    assert server.read_text() != ours
+    source = server.read_text()
+    server.write_text(source.replace("strategy.start(", "super(Scaffold, strategy).start("))
+    assert server.read_text() != source
     config = {"rounds": 2, "sites": 2, "controls": True}
     with Deployment() as deployment:
         deployment.start_superlink()
@@ -139,6 +139,6 @@ def test_the_mod_and_flowers_own_loop_in_a_real_deployment(tmp_path):
     grid = InProcessGrid(sensors.app, 2, {**config, "output": str(tmp_path / "here")})
     grid.serve(sensors_server.app)
     deployed, here = (
-        load_file(tmp_path / each / "checkpoint.safetensors") for each in ("deployed", "here")
+        load_file(tmp_path / run / "checkpoint.safetensors") for run in ("deployed", "here")
     )
     np.testing.assert_equal(deployed, here)

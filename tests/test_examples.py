@@ -35,8 +35,8 @@ def load(name, sites=None, **overrides):
     """A federation of the example's ClientApp, and a function that runs its ServerApp on it."""
     app = tomllib.loads((EXAMPLES / name / "pyproject.toml").read_text())["tool"]["flwr"]["app"]
     client, server = (
-        import_module(f"examples.{name}.{app['components'][each].removesuffix(':app')}").app
-        for each in ("clientapp", "serverapp")
+        import_module(f"examples.{name}.{app['components'][side].removesuffix(':app')}").app
+        for side in ("clientapp", "serverapp")
     )
     config = app["config"] | overrides
     sites = sites or config["sites"]
@@ -44,36 +44,42 @@ def load(name, sites=None, **overrides):
     return federation, lambda: federation.serve(server)
 
 
-@pytest.mark.parametrize("name", sorted(each.parent.name for each in EXAMPLES.glob("*/demo.py")))
+@pytest.mark.parametrize("name", sorted(demo.parent.name for demo in EXAMPLES.glob("*/demo.py")))
 def test_a_copy_of_each_example_is_a_whole_bundle(name, tmp_path, monkeypatch):
     app = shutil.copytree(EXAMPLES / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
     build(app)
     with zipfile.ZipFile(next(tmp_path.glob("*.fab"))) as bundle:
         assert "fab-format-version = 1" in bundle.read("pyproject.toml").decode()
-        code = {each: bundle.read(each).decode() for each in bundle.namelist() if ".py" in each}
-    assert {str(each.relative_to(app)) for each in app.glob("*/*.py")} <= code.keys()
+        code = {path: bundle.read(path).decode() for path in bundle.namelist() if ".py" in path}
+    assert {str(path.relative_to(app)) for path in app.glob("*/*.py")} <= code.keys()
     assert not [
-        each
-        for each in code
-        if "/" in each and "examples" in re.findall(r"(?:from|import) (\w+)", code[each])
+        path
+        for path in code
+        if "/" in path and "examples" in re.findall(r"(?:from|import) (\w+)", code[path])
     ]
 
 
-def test_with_slow_sites_only_ours_learns_their_digits_in_time():
+def test_with_slow_sites_only_scaffold_learns_their_digits_in_time():
     config = tomllib.loads((EXAMPLES / "slow/pyproject.toml").read_text())["tool"]["flwr"]["app"]
     config = config["config"] | {"rounds": 20, "sites": 8, "slow-sites": 2}
-    ours, theirs = (slow.curve(config | {"controls": each}) for each in (True, False))
-    assert ours[0][-1] == theirs[0][-1] == 40 and ours[1][-1] > theirs[1][-1] + 0.05
+    scaffold, fedavg = (slow.curve(config | {"controls": controls}) for controls in (True, False))
+    assert scaffold[0][-1] == fedavg[0][-1] == 40 and scaffold[1][-1] > fedavg[1][-1] + 0.05
+
+
+def test_the_client_example_beats_fedavg(tmp_path):
+    accuracies = {}
+    for strategy in "scaffold", "fedavg":
+        load("client", strategy=strategy, rounds=20, output=str(tmp_path))[1]()
+        accuracies[strategy] = json.loads((tmp_path / "accuracy.json").read_text())[-1]
+    assert accuracies["scaffold"] >= 0.9 and accuracies["scaffold"] > accuracies["fedavg"] + 0.05
 
 
 def test_the_guard_keeps_the_gain_on_the_digits(caplog):
-    task = import_module("examples.quickstart.quickstart.task")
+    task = import_module("examples.client.digits.task")
     initial = dict(zip(["weight", "bias"], task.get_weights(task.make_model(0)), strict=True))
-    run = train(
-        "numpy-client", load("quickstart")[0], initial, 40, fraction=0.25, seed=0, guard=True
-    )
-    images, labels = (each.numpy() for each in task.load_data(0)[1].tensors)
+    run = train("numpy-client", load("client")[0], initial, 40, fraction=0.25, seed=0, guard=True)
+    images, labels = (tensor.numpy() for tensor in task.load_data(0)[1].tensors)
     guesses = (images @ run.final["weight"].T + run.final["bias"]).argmax(1)
     assert (guesses == labels).mean() >= 0.93 and "diverging" not in caplog.text
 
@@ -90,10 +96,10 @@ def test_the_audits_on_the_digits_are_near_their_bound(tmp_path, caplog):
     load("anchors", output=str(tmp_path), steps="1,8", **{"rounds-per-setting": 3})[1]()
     audits = json.loads((tmp_path / "audits.json").read_text())
     ratios = [
-        each["squared_residual"] / each["noise_bound"] for each in audits if each["steps"] == 8
+        audit["squared_residual"] / audit["noise_bound"] for audit in audits if audit["steps"] == 8
     ]
     assert len(ratios) == 30 and 0.6 < np.mean(ratios) < 1.5
-    assert max(each["mean_error"] for each in audits) < 1e-6 and "diverging" not in caplog.text
+    assert max(audit["mean_error"] for audit in audits) < 1e-6 and "diverging" not in caplog.text
 
 
 @pytest.mark.parametrize("deal", [data.shards, lambda *given: data.dirichlet(*given, alpha=0.3)])
@@ -131,7 +137,7 @@ def test_lora_moves_its_adapters_only_and_learns(tmp_path):
     federation, run = load("lora", 3, model=str(base), output=str(tmp_path / "adapter"))
     run()
     names = {
-        name for *_, each in federation.sent for name in each.get("names", {}).get("model", [])
+        name for *_, fields in federation.sent for name in fields.get("names", {}).get("model", [])
     }
     assert len(names) == 2 and all("lora_" in name for name in names)
     words, losses = torch.tensor([tokenizer.encode(lines[0]).ids]), []
@@ -163,5 +169,7 @@ def test_the_private_run_stops_within_every_budget_also_across_a_resume(tmp_path
 def test_with_broken_sites_only_the_limit_learns_every_digit():
     config = tomllib.loads((EXAMPLES / "broken/pyproject.toml").read_text())["tool"]["flwr"]["app"]
     config = config["config"] | {"rounds": 12, "sites": 10, "broken-sites": 1}
-    ours, median = (broken.curve(config | {"strategy": k})[-1] for k in ("Scaffold", "FedMedian"))
-    assert ours > 0.8 and ours > median + 0.1
+    scaffold, median = (
+        broken.curve(config | {"strategy": k})[-1] for k in ("Scaffold", "FedMedian")
+    )
+    assert scaffold > 0.8 and scaffold > median + 0.1

@@ -1,40 +1,39 @@
-"""Train on the digits with SCAFFOLD and with FedAvg, and compare them."""
+"""Train a small network on the digits with SCAFFOLD and with Flower's FedAvg, and compare them."""
 
-import json
+import shutil
+import tempfile
 from pathlib import Path
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-
-from examples.launch import Flower, demonstrate, parse_config, show
+from examples.comparison import compare
+from examples.launch import demonstrate, parse_config
 
 APP = Path(__file__).parent
-STRATEGIES = {"scaffold": "SCAFFOLD", "fedavg": "FedAvg"}
+# The README's change with its imports, and what a FedAvg app has in its place.
+TO_FEDAVG = {
+    "from flwr_scaffold import ScaffoldMod": "",
+    "from flwr_scaffold import Scaffold": "from flwr.serverapp.strategy import FedAvg",
+    "ClientApp(mods=[ScaffoldMod()])": "ClientApp()",
+    "strategy = Scaffold(": "strategy = FedAvg(",
+}
 
 
-def main():
-    config = parse_config(APP, __doc__, without=["strategy"])
-    folder, curves = Path(config["output"]), {}
-    with Flower() as flower:
-        for strategy, name in STRATEGIES.items():
-            print(f"Starting {name} on {config['sites']} simulated sites...", flush=True)
-            progress = show(r"^round \d*[05]/", f"  {name} ")
-            flower.run(APP, {**config, "strategy": strategy}, config["sites"], progress)
-            curves[name] = json.loads((folder / f"{strategy}.json").read_text())
+def copy_as_fedavg(folder: Path) -> Path:
+    """A copy of the app with the README's change undone, so that nothing else differs."""
+    app = shutil.copytree(APP, folder / "fedavg")
+    for path in app.glob("quickstart/*_app.py"):
+        source = path.read_text(encoding="utf-8")
+        for scaffold, fedavg in TO_FEDAVG.items():
+            source = source.replace(scaffold, fedavg)
+        path.write_text(source, encoding="utf-8")
+    return app
 
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    title = f"Digits over {config['sites']} sites, {config['skew']:.0%} sorted by label"
-    axes = figure.add_subplot(title=title, xlabel="Round", ylabel="Test accuracy", ylim=(0, 1))
-    print(f"\nTest accuracy after {config['rounds']} rounds")
-    for name, curve in curves.items():
-        print(f"  {name:<9}{curve[-1]:.1%}")
-        axes.plot(curve, label=f"{name}, {curve[-1]:.1%}")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    figure.savefig(folder / "accuracy.png", dpi=120)
-    print(f"The models and accuracy.png are in {folder}")
+
+def main() -> None:
+    config = parse_config(APP, __doc__)
+    title = f"A small network on the digits, sorted by label over {config['sites']} sites"
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {"SCAFFOLD": (APP, config), "FedAvg": (copy_as_fedavg(Path(folder)), config)}
+        compare(runs, title, Path(config["output"]))
 
 
 if __name__ == "__main__":

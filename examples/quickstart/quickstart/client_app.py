@@ -1,26 +1,26 @@
-import torch
-from flwr.app import Context
-from flwr.client import Client
+"""An ordinary FedAvg site. The mod is all that makes it a SCAFFOLD site."""
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from torch.nn.functional import cross_entropy
 
-from flwr_scaffold import ScaffoldClient
+from flwr_scaffold import ScaffoldMod
 
-from .task import load_site, make_model
+from .task import fit, load_site, make_model
 
-STEPS = 20
+app = ClientApp(mods=[ScaffoldMod()])
 
 
-def client_fn(context: Context) -> Client:
-    config, sites = context.run_config, context.run_config["sites"]
-    if context.node_config["num-partitions"] != sites:
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    config, node = context.run_config, context.node_config
+    if node["num-partitions"] != config["sites"]:
         raise ValueError(
-            f"Run with --federation-config 'num-supernodes={sites}', one for each site."
+            f"Run with --federation-config 'num-supernodes={config['sites']}', one for each site."
         )
-    loader = load_site(context.node_config["partition-id"], sites, config["skew"], config["seed"])
-    model = make_model(config["seed"])
-    optimizer = torch.optim.SGD(model.parameters(), lr=config["learning-rate"])
-    return ScaffoldClient(context, model, loader, cross_entropy, optimizer, steps=STEPS).to_client()
-
-
-app = ClientApp(client_fn)
+    data = load_site(node["partition-id"], config["sites"])
+    model = make_model()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+    fit(model, data, config["epochs"], config["learning-rate"])
+    metrics = MetricRecord({"num-examples": len(data)})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)

@@ -1,46 +1,43 @@
+"""An ordinary server. The strategy is all that is new, and it takes FedAvg's arguments."""
+
 import json
 from pathlib import Path
 
-from flwr.app import Context
-from flwr.common import ndarrays_to_parameters
-from flwr.server import ServerAppComponents, ServerConfig
-from flwr.serverapp import ServerApp
+import torch
+from flwr.app import ArrayRecord, Context, MetricRecord
+from flwr.serverapp import Grid, ServerApp
 from safetensors.torch import save_file
-from torch.nn.functional import cross_entropy
 
-from flwr_scaffold import ScaffoldStrategy
+from flwr_scaffold import Scaffold
 
-from .task import get_weights, load_data, make_model, set_weights
+from .task import accuracy, make_model
+
+app = ServerApp()
 
 
-def server_fn(context: Context):
+@app.main()
+def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    model, accuracies = make_model(config["seed"]), []
-    images, labels = load_data(config["seed"])[1].tensors
+    torch.manual_seed(0)  # every run starts from the same model
+    model, accuracies = make_model(), []
 
-    def evaluate(server_round, weights, _):
-        set_weights(model, weights)
-        outputs = model(images)
-        accuracies.append((outputs.argmax(1) == labels).float().mean().item())
+    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord:
+        model.load_state_dict(arrays.to_torch_state_dict())
+        accuracies.append(accuracy(model))
         print(f"round {server_round}/{config['rounds']}: accuracy {accuracies[-1]:.1%}")
-        if config["output"] and server_round == config["rounds"]:
-            folder = Path(config["output"])
-            folder.mkdir(parents=True, exist_ok=True)
-            save_file(model.state_dict(), folder / f"{config['strategy']}.safetensors")
-            (folder / f"{config['strategy']}.json").write_text(json.dumps(accuracies))
-        return cross_entropy(outputs, labels).item(), {"accuracy": accuracies[-1]}
+        return MetricRecord({"accuracy": accuracies[-1]})
 
-    if config["strategy"] not in ("scaffold", "fedavg"):
-        raise ValueError(f'strategy must be "scaffold" or "fedavg", not {config["strategy"]!r}.')
-    strategy = ScaffoldStrategy(
-        initial_parameters=ndarrays_to_parameters(get_weights(model)),
-        controls=config["strategy"] == "scaffold",  # without them it is FedAvg, on the same cohorts
-        fraction_fit=config["sites-per-round"] / config["sites"],
+    strategy = Scaffold(
+        fraction_train=config["sites-per-round"] / config["sites"],
         fraction_evaluate=0.0,
-        evaluate_fn=evaluate,
-        seed=config["seed"],
+        min_train_nodes=config["sites-per-round"],
+        min_available_nodes=config["sites"],
     )
-    return ServerAppComponents(strategy=strategy, config=ServerConfig(config["rounds"]))
+    initial = ArrayRecord(model.state_dict())
+    result = strategy.start(grid, initial, config["rounds"], evaluate_fn=evaluate)
 
-
-app = ServerApp(server_fn=server_fn)
+    if config["output"]:
+        folder = Path(config["output"])
+        folder.mkdir(parents=True, exist_ok=True)
+        save_file(result.arrays.to_torch_state_dict(), folder / "model.safetensors")
+        (folder / "accuracy.json").write_text(json.dumps(accuracies))

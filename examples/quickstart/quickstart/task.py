@@ -1,43 +1,50 @@
-"""Logistic regression on scikit-learn's 8×8 digits, dealt to the sites by label."""
+"""A small network on scikit-learn's 8×8 digits. Nothing here knows of SCAFFOLD."""
 
 from functools import cache
 
 import numpy as np
 import torch
 from sklearn.datasets import load_digits
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 TRAINING_IMAGES = 1437  # of 1,797
 
 
-def make_model(seed):
-    torch.manual_seed(seed)
-    return torch.nn.Linear(64, 10)
+def make_model() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 @cache
-def load_data(seed):
+def load_data() -> tuple[TensorDataset, TensorDataset]:
     """The training set and the test set."""
-    images, labels = load_digits(return_X_y=True)
-    order = np.random.default_rng(seed).permutation(len(labels))
-    return [
-        TensorDataset(torch.tensor(images[rows] / 16).float(), torch.tensor(labels[rows]))
-        for rows in np.split(order, [TRAINING_IMAGES])
-    ]
+    pixels, digits = load_digits(return_X_y=True)
+    images, labels = torch.tensor(pixels / 16).float(), torch.tensor(digits)
+    training, test = np.split(np.random.default_rng(0).permutation(len(labels)), [TRAINING_IMAGES])
+    return (
+        TensorDataset(images[training], labels[training]),
+        TensorDataset(images[test], labels[test]),
+    )
 
 
-def load_site(site, sites, skew, seed):
-    images, labels = load_data(seed)[0].tensors
-    cut = int(skew * len(labels))
-    by_label, at_random = labels[:cut].argsort(stable=True), torch.arange(cut, len(labels))
-    rows = torch.cat([part.tensor_split(sites)[site] for part in (by_label, at_random)])
-    data = TensorDataset(images[rows], labels[rows])
-    return DataLoader(data, 16, shuffle=True, generator=torch.Generator().manual_seed(seed + site))
+def load_site(site: int, sites: int) -> TensorDataset:
+    """A site's slice of the training set, sorted by label. Of 20 sites, most see a single digit."""
+    images, labels = load_data()[0].tensors
+    rows = labels.argsort(stable=True).tensor_split(sites)[site]
+    return TensorDataset(images[rows], labels[rows])
 
 
-def get_weights(model):
-    return [tensor.numpy() for tensor in model.state_dict().values()]
+def fit(model: nn.Module, data: TensorDataset, epochs: int, learning_rate: float) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr=learning_rate)
+    for _ in range(epochs):
+        for images, labels in DataLoader(data, batch_size=16, shuffle=True):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
 
 
-def set_weights(model, weights):
-    model.load_state_dict(dict(zip(model.state_dict(), map(torch.tensor, weights), strict=True)))
+@torch.no_grad()
+def accuracy(model: nn.Module) -> float:
+    """The share of the test images that the model gets right."""
+    images, labels = load_data()[1].tensors
+    return (model(images).argmax(1) == labels).float().mean().item()
