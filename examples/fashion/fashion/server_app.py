@@ -15,13 +15,13 @@ app = ServerApp()
 
 
 @app.main()
-def main(grid: Grid, context: Context):
+def main(grid: Grid, context: Context) -> None:
     config, started = context.run_config, time.monotonic()
     torch.manual_seed(config["seed"])
     model, test = make_model(), data.load(config["data"], "test")
     folder = config["output"] and Path(config["output"]) / config["strategy"]
 
-    def evaluate(number, arrays):
+    def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord:
         model.load_state_dict(arrays.to_torch_state_dict())
         score = accuracy(model, *test)
         print(f"round {number}: accuracy {score:.1%} at {time.monotonic() - started:.2f} s")
@@ -31,9 +31,6 @@ def main(grid: Grid, context: Context):
         raise ValueError(f'strategy must be "scaffold" or "fedavg", not {config["strategy"]!r}.')
     strategy = Scaffold(
         controls=config["strategy"] == "scaffold",
-        guard=config["guard"],
-        server_momentum=config["server-momentum"],
-        average=config["average"],
         seed=config["seed"],
         state_dir=folder or None,
         fraction_train=config["sites-per-round"] / config["sites"],

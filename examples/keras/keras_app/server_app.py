@@ -1,4 +1,4 @@
-"""A server with the recipe for networks."""
+"""A server for the Keras sites. It needs nothing of Keras but the first weights."""
 
 from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
@@ -14,8 +14,6 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     strategy = Scaffold(
-        server_momentum="auto",
-        average=True,
         controls=config["controls"],
         min_available_nodes=config["sites"],
         state_dir=config["output"] or None,
