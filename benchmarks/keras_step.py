@@ -40,7 +40,7 @@ class Timer(keras.callbacks.Callback):
 
 def ratios(blocks: int) -> tuple[float, list[float]]:
     """A plain step's seconds, and a guarded step's over that for each block, in a second round."""
-    plain, ours = cnn(keras.optimizers.SGD(1e-3)), cnn(corrected(keras.optimizers.SGD(1e-3)))
+    plain, scaffolded = cnn(keras.optimizers.SGD(1e-3)), cnn(corrected(keras.optimizers.SGD(1e-3)))
     random, times = np.random.default_rng(0), []
     images = random.random((STEPS * BATCH, 32, 32, 3), np.float32)
 
@@ -55,15 +55,15 @@ def ratios(blocks: int) -> tuple[float, list[float]]:
     @app.train()
     def train(message: Message, context: Context) -> Message:
         site = int(context.node_config["partition-id"])
-        ours.set_weights(message.content.array_records["arrays"].to_numpy_ndarrays())
+        scaffolded.set_weights(message.content.array_records["arrays"].to_numpy_ndarrays())
         repeats = blocks if (site, message.content["config"]["server-round"]) == (0, 2) else 1
-        times.append([(timed(plain, site), timed(ours, site)) for _ in range(repeats)])
+        times.append([(timed(plain, site), timed(scaffolded, site)) for _ in range(repeats)])
         metrics = MetricRecord({"num-examples": 1})
-        content = RecordDict({"arrays": ArrayRecord(ours.get_weights()), "metrics": metrics})
+        content = RecordDict({"arrays": ArrayRecord(scaffolded.get_weights()), "metrics": metrics})
         return Message(content, reply_to=message)
 
     strategy = Scaffold(fraction_evaluate=0.0, guard=True)
-    strategy.start(InProcessGrid(app, 2), ArrayRecord(ours.get_weights()), 2)
+    strategy.start(InProcessGrid(app, 2), ArrayRecord(scaffolded.get_weights()), 2)
     pairs = max(times, key=len)
     return statistics.median(first for first, _ in pairs), [
         second / first for first, second in pairs

@@ -19,7 +19,7 @@ def model() -> nn.ParameterList:
 
 
 def loss(parameters: nn.ParameterList, site: int) -> torch.Tensor:
-    return torch.stack([((each - site - 1) ** 2).sum() for each in parameters]).sum()
+    return torch.stack([((weight - site - 1) ** 2).sum() for weight in parameters]).sum()
 
 
 def task(sites: int, **sgd: Any) -> Task:

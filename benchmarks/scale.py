@@ -25,7 +25,7 @@ def main():
                 log = flower.run(APP, config, sites)
                 disk = sum(path.stat().st_size for path in flower.home.glob("state/**/*.*")) / 1e6
             held, resident = (
-                int(each) / 1e6 for each in re.findall(r"memory: (\d+) (\d+)", log)[0]
+                int(size) / 1e6 for size in re.findall(r"memory: (\d+) (\d+)", log)[0]
             )
             seconds = statistics.median(round_times(log))
             print(

@@ -69,13 +69,13 @@ class Flower:
         (self.home / "config.toml").write_text(tomli_w.dumps(config))
 
     def processes(self) -> set[psutil.Process]:
-        """Flower's daemons detach, so ours are known by the home that they inherit."""
-        ours = set()
+        """Flower's daemons detach, so they are known by the home that they inherit."""
+        started = set()
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("FLWR_HOME") == str(self.home):
-                    ours |= {process, *process.children(recursive=True)}
-        return ours
+                    started |= {process, *process.children(recursive=True)}
+        return started
 
     def spawn(self, command: list, **streams) -> subprocess.Popen:
         return subprocess.Popen(command, cwd=self.home, env=self.environment, **streams)

@@ -37,8 +37,8 @@ def main():
 
     figure = Figure(figsize=(6.4, 3.8), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="Local steps K", ylabel="‖e‖²")
-    each = [audit["steps"] for audit in audits], [audit["squared_residual"] for audit in audits]
-    axes.plot(*each, ".", alpha=0.25, color="C0", label="one audit")
+    points = [audit["steps"] for audit in audits], [audit["squared_residual"] for audit in audits]
+    axes.plot(*points, ".", alpha=0.25, color="C0", label="one audit")
     axes.plot(steps, residuals, "o-", color="C0", label="mean of the audits")
     axes.plot(steps, bounds, "--", color="C1", label="σ²/K, estimated")
     axes.set_xticks(steps, map(str, steps))

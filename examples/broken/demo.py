@@ -24,7 +24,7 @@ def curve(config: dict) -> list[float]:
     """The test accuracy after each round."""
     config = config | {"output": ""}
     result = server_app.run(InProcessGrid(client_app.app, config["sites"], config), config)
-    return [each["accuracy"] for each in result.evaluate_metrics_serverapp.values()]
+    return [metrics["accuracy"] for metrics in result.evaluate_metrics_serverapp.values()]
 
 
 def main() -> None:

@@ -27,8 +27,8 @@ def curve(config: dict) -> tuple[list[float], list[float]]:
         InProcessGrid(client_app.app, sites, config, seconds=seconds).serve(server_app.app)
         lines = Path(folder, "history.jsonl").read_text().splitlines()
     metrics = [json.loads(line)["metrics"] for line in lines]
-    durations = (each["scaffold/seconds"] for each in metrics if "scaffold/seconds" in each)
-    accuracies = [each["accuracy"] for each in metrics if "accuracy" in each]
+    durations = (row["scaffold/seconds"] for row in metrics if "scaffold/seconds" in row)
+    accuracies = [row["accuracy"] for row in metrics if "accuracy" in row]
     return list(accumulate(durations, initial=0)), accuracies
 
 
@@ -37,11 +37,11 @@ def main() -> None:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     print("Training three times. A usual site takes 1 second, and a slow one 10...", flush=True)
-    ours = curve(config | {"controls": True})
-    end = ours[0][-1]
+    scaffold = curve(config | {"controls": True})
+    end = scaffold[0][-1]
     waiting = {"controls": False, "quorum": 1.0, "rounds": max(int(end // SLOW), 1)}
     curves = {
-        "SCAFFOLD with a quorum": ours,
+        "SCAFFOLD with a quorum": scaffold,
         "FedAvg that waits": curve(config | waiting),
         "FedAvg with a quorum": curve(config | {"controls": False}),
     }

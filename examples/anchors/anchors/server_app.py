@@ -18,7 +18,7 @@ def server_fn(context: Context):
         raise ValueError("Set output to an absolute path: the sites keep their anchors there.")
     folder.mkdir(parents=True, exist_ok=True)
     # Each K comes up throughout the run, because σ² falls as the model learns.
-    steps = [int(each) for each in config["steps"].split(",")] * config["rounds-per-setting"]
+    steps = [int(count) for count in config["steps"].split(",")] * config["rounds-per-setting"]
 
     def collect(replies):
         audits.extend(dict(audit) for _, audit in replies)

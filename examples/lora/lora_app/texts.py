@@ -28,7 +28,7 @@ def load(folder: str) -> list[tuple[list[str], list[str]]]:
     """For each site, its training lines and the tenth of its lines that is held out."""
     if not folder:
         sites = [
-            [form.format(*each) for each in product(*words)] for form, words in _TEMPLATES.items()
+            [form.format(*picks) for picks in product(*words)] for form, words in _TEMPLATES.items()
         ]
     elif not (sites := [_read(path) for path in sorted(Path(folder).glob("*.txt"))]):
         raise ValueError(f"{folder} has no .txt file. Put one there for each site.")

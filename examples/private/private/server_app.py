@@ -31,7 +31,7 @@ def main(grid: Grid, context: Context) -> None:
 
     def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord:
         """It is also called before the first round, so a run that is resumed stops too."""
-        if any(each["next-epsilon"] > config["budget"] for each in latest(folder).values()):
+        if any(site["next-epsilon"] > config["budget"] for site in latest(folder).values()):
             strategy.stop()
         model.load_state_dict(arrays.to_torch_state_dict())
         return MetricRecord(
