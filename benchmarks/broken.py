@@ -25,13 +25,12 @@ from flwr_scaffold.serverapp import Scaffold
 from flwr_scaffold.testing import InProcessGrid
 
 from .images import accuracy, parser
-from .neural import RECIPE
-from .sites import Task
+from .sites import RunningAverage, Task
 from .systems import Case, make_task
 
 Weights = dict[str, torch.Tensor]
 
-CASES = {  # each with its local step under SGD, and under Adam
+CASES = {  # each with its learning rate under SGD, and under Adam
     "digits": (Case("digits", 20, 10, 2, "broken", 40), 0.3, 0.01),
     "device": (Case("network", 100, 10, 10, "broken", 60), 0.2, 0.003),
 }
@@ -43,7 +42,12 @@ FLOWERS: dict[str, Callable[..., flowers.Strategy]] = {
         num_malicious_nodes=2, num_nodes_to_select=8, **given
     ),
 }
-METHODS = *FLOWERS, "scaffold", "scaffold-limit"
+OURS: dict[str, dict[str, Any]] = {
+    "fedavg-limit": {"controls": False, "outlier_limit": 5},
+    "scaffold": {},
+    "scaffold-limit": {"outlier_limit": 5},
+}
+METHODS = *FLOWERS, *OURS
 ACCIDENTS = "none", "step", "loss", "features", "random"
 FAULTS = *ACCIDENTS, "labels", "reversed", "push"
 RESULTS = Path("results/broken.jsonl")
@@ -101,7 +105,7 @@ def _hastened(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 
 def _norm(weights: Weights) -> float:
-    return float(torch.cat([each.ravel() for each in weights.values()]).norm())
+    return float(torch.cat([tensor.ravel() for tensor in weights.values()]).norm())
 
 
 def run(name: str, method: str, fault: str, seed: int, folder: str) -> float:
@@ -117,19 +121,18 @@ def run(name: str, method: str, fault: str, seed: int, folder: str) -> float:
         random.seed(seed)  # Flower samples with it
     else:
         app = task.app(ScaffoldMod(anchors="off"), broken)
-        options |= RECIPE if case.model == "network" else {"average": True}
-        strategy = Scaffold(outlier_limit=5 if "limit" in method else None, seed=seed, **options)
-    final: Weights = {}
+        strategy = Scaffold(average=True, seed=seed, **options, **OURS[method])
+    initial = latest = ArrayRecord(task.model.state_dict())
+    average = RunningAverage()
 
     def keep(number: int, arrays: ArrayRecord) -> None:
-        share = 9 / (number + 8) if number and method in FLOWERS else 1.0  # as `average=True` does
-        for key, x in arrays.to_torch_state_dict().items():
-            final[key] = final.get(key, x).lerp(x, share)
+        nonlocal latest
+        latest = arrays
+        average.add(number, arrays)
 
-    initial = ArrayRecord(task.model.state_dict())
     with suppress(ScaffoldError):
         strategy.start(InProcessGrid(app, case.sites), initial, case.length, evaluate_fn=keep)
-    return accuracy(task.model, ArrayRecord(final), test)
+    return accuracy(task.model, average.arrays if method in FLOWERS else latest, test)
 
 
 def summarise(results: Path) -> None:
@@ -140,8 +143,8 @@ def summarise(results: Path) -> None:
     for name in CASES:
         print(f"\n{name:<16}", *(f"{fault:>9}" for fault in FAULTS))
         for method in METHODS:
-            found = (scores[name, method, fault] for fault in FAULTS)
-            print(f"{method:<16}", *(f"{np.mean(each) if each else np.nan:9.1f}" for each in found))
+            means = [np.mean(scores[name, method, fault] or np.nan) for fault in FAULTS]
+            print(f"{method:<16}", *(f"{mean:9.1f}" for mean in means))
 
 
 def main() -> None:

@@ -1,71 +1,117 @@
-"""The table and the figure for the runs of `neural`."""
+"""The tables and the figures for the runs of `neural`."""
 
 import argparse
-import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from .neural import RESULTS
+from .cases import CASES
+from .methods import FLOWERS, METHODS
+from .neural import RESULTS, TUNING_SEED, Run, final_accuracy, read
 
-Runs = list[dict[str, Any]]
-DRAWN = {
-    "fedavg": ("FedAvg", "0.45"),
-    "fedavg-recipe": ("FedAvg with the recipe", "C1"),
-    "recipe": ("SCAFFOLD with the recipe", "C0"),
+Methods = dict[str, list[Run]]  # a case's runs on the seeds that were not used for tuning
+
+STYLES = {
+    "Scaffold": {"label": "Scaffold, no options", "color": "C0", "linewidth": 2.6, "zorder": 3},
+    "FedAvg": {"label": "FedAvg", "color": "0.35"},
+    "FedAvgM": {"label": "FedAvgM", "color": "C1"},
+    "FedProx": {"label": "FedProx", "color": "C4"},
+    "FedAdam": {"label": "FedAdam", "color": "C2"},
 }
 
 
-def mean(runs: Runs, key: str) -> np.ndarray:
-    return np.mean([run[key] for run in runs], 0)
+def final(runs: list[Run]) -> float:
+    return 100 * np.mean([final_accuracy(run) for run in runs])
 
 
-def row(runs: Runs, fedavg: Runs) -> str:
-    """The final accuracy is the mean of the last three checks."""
-    finals = [100 * np.mean(run["accuracy"][-3:]) for run in runs]
-    text = f"{np.mean(finals):.1f} ({', '.join(f'{each:.1f}' for each in finals)})"
-    if "recalibrated" in runs[0]:
-        text += f", {100 * mean(runs, 'recalibrated'):.1f} with pooled statistics"
-    if fedavg and fedavg is not runs:
-        reached = np.flatnonzero(mean(runs, "accuracy") >= mean(fedavg, "accuracy")[-3:].mean())
-        for check in reached[:1]:
-            share = mean(runs, "bytes")[check] / mean(fedavg, "bytes")[-1]
-            number = runs[0]["rounds"][check]
-            text += f"; passes FedAvg's in round {number}, on {share:.2f} of its bytes"
+def curve(runs: list[Run]) -> np.ndarray:
+    return np.mean([run["accuracy"] for run in runs], 0)
+
+
+def describe(runs: list[Run], fedavg: list[Run]) -> str:
+    """A method's settings, its accuracy by seed, and when it passes FedAvg's final accuracy."""
+    rounds, accuracies = runs[0]["rounds"], 100 * curve(runs)
+    seeds = ", ".join(f"{final([run]):.1f}" for run in runs)
+    text = f"{runs[0]['settings']}: {final(runs):.1f} ({seeds})"
+    if len(rounds) == 1:
+        return text
+    text += f", peak {accuracies.max():.1f} in round {rounds[accuracies.argmax()]}"
+    text += f", last {accuracies[-1]:.1f}"
+    if "averaged" in runs[0]:
+        text += f", averaged {100 * np.mean([run['averaged'] for run in runs]):.1f}"
+    if len(passed := np.flatnonzero(accuracies >= final(fedavg))):
+        text += f", passes FedAvg in round {rounds[passed[0]]} of {rounds[-1]}"
     return text
+
+
+def print_table(cases: dict[str, Methods]) -> None:
+    print("| Case |", " | ".join(METHODS), "|")
+    for name, methods in cases.items():
+        cells = [f"{final(methods[method]):.1f}" if method in methods else "" for method in METHODS]
+        print(f"| `{name}` |", " | ".join(cells), "|")
+
+
+def draw(axes: Axes, methods: Methods) -> None:
+    for method, style in STYLES.items():
+        if runs := methods.get(method):
+            axes.plot(runs[0]["rounds"], curve(runs), **style)
+    if runs := methods.get("pooled"):
+        axes.axhline(final(runs) / 100, color="black", linestyle=":", label="All data in one place")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 4, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.3)
+
+
+def draw_all(cases: dict[str, Methods], path: Path) -> None:
+    figure = Figure(figsize=(12, 5.2), layout="constrained")
+    for axes, name in zip(figure.subplots(2, 5).flat, CASES, strict=True):
+        draw(axes, cases.get(name, {}))
+        axes.set_title(name)
+    figure.supxlabel("Round", fontsize="medium")
+    figure.supylabel("Test accuracy", fontsize="medium")
+    figure.legend(handles=figure.axes[0].lines, loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def draw_lenet(methods: Methods, path: Path) -> None:
+    """The README's figure."""
+    figure = Figure(figsize=(8.6, 2.9), layout="constrained")
+    title = "LeNet on Fashion-MNIST, at ten sites with two labels each"
+    axes = figure.add_subplot(title=title, xlabel="Round", ylabel="Test accuracy")
+    draw(axes, methods)
+    drawn = [method for method in (*STYLES, "pooled") if method in methods]
+    lines = dict(zip(drawn, axes.lines, strict=True))
+    for method in lines.keys() & FLOWERS.keys():
+        lines[method].set_label(f"{method}, tuned")
+    drawn.sort(key=lambda method: -curve(methods[method])[-1])  # as the lines end
+    handles = [lines[method] for method in drawn]
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    figure.savefig(path, dpi=120)
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("--results", type=Path, default=RESULTS)
-    arguments.add_argument("--output", type=Path, default=Path("results/neural.png"))
+    arguments.add_argument("--output", type=Path, default=RESULTS.parent, help="for the figures")
     given = arguments.parse_args()
-    cases: dict[str, dict[str, Runs]] = defaultdict(lambda: defaultdict(list))
-    for run in sorted(
-        map(json.loads, given.results.read_text().splitlines()), key=lambda k: k["seed"]
-    ):
-        if run["seed"]:  # seed 0 is for choosing the step
-            cases[run["case"]][run["method"]].append(run)
-    for case, methods in cases.items():
-        for method, runs in methods.items():
-            print(f"{case}, {method} at {runs[0]['rate']}: {row(runs, methods.get('fedavg', []))}")
-
-    drawn = {case: methods for case, methods in cases.items() if "recipe" in methods}
-    figure = Figure(figsize=(2.9 * len(drawn), 3.3), layout="constrained")
-    for axes, case in zip(figure.subplots(1, len(drawn), squeeze=False)[0], drawn, strict=True):
-        for method, (label, colour) in DRAWN.items():
-            if runs := drawn[case].get(method):
-                axes.plot(runs[0]["rounds"], mean(runs, "accuracy"), color=colour, label=label)
-        axes.set(title=case, xlabel="Round", ylim=(0.3, 0.9))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel("Test accuracy")
-    figure.legend(handles=figure.axes[0].lines, loc="outside lower center", ncols=len(DRAWN))
-    figure.savefig(given.output, dpi=100)
+    runs = read(given.results)
+    cases: dict[str, Methods] = defaultdict(dict)
+    for run in runs:
+        if run["seed"] != TUNING_SEED:
+            cases[run["case"]].setdefault(run["method"], []).append(run)
+    for name, methods in cases.items():
+        for method in methods:
+            print(f"{name}, {method} {describe(methods[method], methods.get('FedAvg', []))}")
+    print_table(cases)
+    print(f"{len(runs)} runs took {sum(run['seconds'] for run in runs) / 60:.0f} minutes of CPU.")
+    draw_all(cases, given.output / "neural.png")
+    draw_lenet(cases["lenet"], given.output / "network.png")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,23 @@ Data = tuple[torch.Tensor, torch.Tensor]
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     quiet()
+    # For convolutions this small, torch's plain kernels take a third less time.
+    torch.backends.mkldnn.enabled = False
+    torch.backends.nnpack.set_flags(False)
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("--data", default=DEBIAN, help="a folder of IDX files")
     return arguments
+
+
+def halved(split: Data) -> Data:
+    """The images at half their width and height."""
+    return torch.nn.functional.avg_pool2d(split[0], 2), split[1]
+
+
+def neighbours(labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of ten sites. Site i holds half of label i and half of label i + 1."""
+    halves = np.argsort(labels, kind="stable").reshape(20, -1)
+    return list(np.roll(halves, -1, axis=0).reshape(10, -1))
 
 
 def classification(

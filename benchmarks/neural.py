@@ -1,146 +1,114 @@
-"""Neural networks under label skew. Each run adds a line to a file that `curves` summarises."""
+"""Ours with no options against Flower's strategies, each tuned on seed 0, on neural networks.
+
+Each run adds a line to a file, which `curves` summarises. A run that is there is not repeated.
+"""
 
 import json
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, pairwise, product
+import time
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from flwr.app import ArrayRecord
-from torch import nn
 
-from examples.fashion.fashion import data
+from . import methods
+from .cases import CASES, REMEDIES, Folders
+from .images import parser
+from .methods import METHODS, OURS, Settings
 
-from .images import accuracy, classification, parser
-from .sites import traffic
+Run = dict[str, Any]
 
-RECIPE = {"server_momentum": "auto", "average": True}
-METHODS: dict[str, dict[str, Any]] = {
-    "fedavg": {"controls": False},
-    "fedavg-recipe": {"controls": False, **RECIPE},
-    "default": {},
-    "recipe": RECIPE,
-    "fixed-momentum": {**RECIPE, "server_momentum": 0.7},
-    "recipe-4-bits": {**RECIPE, "bits": 4},
-    "unguarded": {"guard": False},
-}
-CHECKS = 18
 RESULTS = Path("results/neural.jsonl")
-
-
-def dense(*sizes: int) -> list[nn.Module]:
-    layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return layers[:-1]
-
-
-def small() -> nn.Module:
-    return nn.Sequential(nn.Conv2d(1, 8, 3, 2), nn.ReLU(), nn.Flatten(), *dense(288, 64, 32, 10))
-
-
-def normalised() -> nn.Module:
-    layers = list(small().children())
-    return nn.Sequential(
-        layers[0], nn.BatchNorm2d(8), *layers[1:4], nn.BatchNorm1d(64), *layers[4:]
-    )
-
-
-def lenet() -> nn.Module:
-    first, second = (
-        [nn.Conv2d(*sizes, 5), nn.ReLU(), nn.MaxPool2d(2)] for sizes in ((1, 6), (6, 16))
-    )
-    return nn.Sequential(*first, *second, nn.Flatten(), *dense(256, 120, 84, 10))
-
-
-@dataclass(frozen=True)
-class Case:
-    network: Any
-    sites: int  # ten of them train in each round
-    steps: int
-    rounds: int
-    optimizer: Any = torch.optim.SGD
-    alike: bool = False  # the images are dealt at random
-
-
-CASES = {
-    "device": Case(small, sites=100, steps=20, rounds=216),
-    "silo": Case(small, sites=10, steps=100, rounds=36),
-    "adam": Case(small, sites=10, steps=100, rounds=36, optimizer=torch.optim.Adam),
-    "batchnorm": Case(normalised, sites=60, steps=20, rounds=54),
-    "alike": Case(small, sites=10, steps=100, rounds=18, alike=True),
-    "lenet": Case(lenet, 10, 94, 50, partial(torch.optim.SGD, momentum=0.9)),
+TUNING_SEED = 0
+# The argument of each strategy that is tuned: its name, its first value, and its grid.
+ARGUMENTS = {
+    "FedAvgM": ("server_momentum", 0.7, (0.1, 0.3, 0.5, 0.7, 0.9, 0.95)),
+    "FedProx": ("proximal_mu", 0.01, (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)),
+    "FedAdam": ("eta", 0.03, (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)),
 }
 
 
-def neighbours(labels: np.ndarray) -> list[np.ndarray]:
-    """Site i holds half of label i and half of label i + 1."""
-    halves = np.argsort(labels, kind="stable").reshape(20, -1)
-    return list(np.roll(halves, -1, axis=0).reshape(10, -1))
+def read(results: Path) -> list[Run]:
+    lines = results.read_text().splitlines() if results.exists() else []
+    return [json.loads(line) for line in lines]
 
 
-def deal(case: Case, labels: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Each site's rows."""
-    if case.alike:
-        return np.array_split(np.random.default_rng(seed).permutation(len(labels)), case.sites)
-    return neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed)
+def final_accuracy(run: Run) -> float:
+    """The mean over the last quarter of the rounds, since accuracy swings from round to round."""
+    rounds = np.array(run["rounds"])
+    return float(np.mean(run["accuracy"], where=rounds > 0.75 * rounds[-1]))
 
 
-def run(
-    name: str, method: str, rate: float, seed: int, folder: str, rounds: int | None
-) -> dict[str, Any]:
-    case, training, test = CASES[name], data.load(folder, "train"), data.load(folder, "test")
-    labels, full_size = training[1].numpy(), name == "lenet"
-    if not full_size:
-        training, test = ((nn.AvgPool2d(2)(images), y) for images, y in (training, test))
-    task = classification(
-        case.network,
-        training,
-        deal(case, labels, seed),
-        partial(case.optimizer, lr=rate),
-        steps=case.steps,
-        batch_size=64 if full_size else 32,
-        replacement=not full_size,
-        seed=seed,
-    )
-    rounds, curve = rounds or case.rounds, {}
+class Comparison:
+    """The runs of one case."""
 
-    def check(number: int, arrays: ArrayRecord) -> None:
-        if number and number % max(rounds // CHECKS, 1) == 0:
-            curve[number] = accuracy(task.model, arrays, test)
+    def __init__(self, name: str, folders: Folders, results: Path) -> None:
+        self._name, self._case = name, (CASES | REMEDIES)[name]
+        self._folders, self._results = folders, results
 
-    result = task.run(rounds, check, fraction_train=10 / case.sites, **METHODS[method])
-    sent = list(accumulate(traffic(result)))
-    line = {"case": name, "method": method, "rate": rate, "seed": seed, "rounds": list(curve)}
-    line |= {"accuracy": list(curve.values()), "bytes": [sent[number - 1] for number in curve]}
-    if name == "batchnorm":  # statistics of the pooled data, which no server has
-        task.model.load_state_dict(result.arrays.to_torch_state_dict())
-        torch.optim.swa_utils.update_bn(training[0].split(1000), task.model)
-        line["recalibrated"] = accuracy(task.model, None, test)
-    return line
+    def score(self, method: str, settings: Settings, seed: int) -> float:
+        """The final accuracy of a run, from the file if it is there."""
+        key = {"case": self._name, "method": method, "settings": settings, "seed": seed}
+        for run in read(self._results):
+            if key.items() <= run.items():
+                return final_accuracy(run)
+        started = time.process_time()
+        run = key | methods.run(self._case, method, settings, seed, self._folders)
+        run["seconds"] = time.process_time() - started
+        with self._results.open("a") as file:
+            file.write(json.dumps(run) + "\n")
+        print(f"{self._name}, {method} {settings}, seed {seed}: {final_accuracy(run):.1%}")
+        return final_accuracy(run)
+
+    def tune(self, method: str) -> Settings:
+        """A method's settings. Ours is not tuned: it takes FedAvg's learning rate."""
+        rates = self._case.rates
+        fedavg = self._climb("FedAvg", {"rate": self._case.first_rate}, "rate", rates)
+        if method == "Scaffold-third":
+            return {"rate": fedavg["rate"] / 3}
+        if method == "FedAvg" or method in OURS:
+            return fedavg
+        if method == "pooled":
+            return self._climb(method, fedavg, "rate", rates)
+        name, first, grid = ARGUMENTS[method]
+        settings = self._climb(method, fedavg | {name: first}, name, grid)
+        if method == "FedProx":
+            return settings
+        # Momentum lengthens the step, so the sites may now do better with a shorter one.
+        return self._climb(method, settings, "rate", rates[: rates.index(fedavg["rate"]) + 1])
+
+    def _climb(self, method: str, start: Settings, name: str, grid: Sequence[float]) -> Settings:
+        """Move one setting down its grid while that helps, or else up."""
+        best, index = start, grid.index(start[name])
+        for values in (reversed(grid[:index]), grid[index + 1 :]):
+            for value in values:
+                trial = start | {name: value}
+                if self.score(method, trial, TUNING_SEED) <= self.score(method, best, TUNING_SEED):
+                    break
+                best = trial
+            if best != start:
+                break
+        return best
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("case", choices=CASES)
-    arguments.add_argument("--methods", nargs="+", choices=METHODS, required=True)
-    arguments.add_argument("--rates", nargs="+", type=float, required=True, help="local steps")
-    arguments.add_argument(
-        "--seeds", nargs="+", type=int, default=[1, 2, 3], help="0 is for tuning"
-    )
-    arguments.add_argument("--rounds", type=int, help="fewer than the case's own")
+    arguments.add_argument("--intents", type=Path, help="CLINC150's folder, for the two heads")
+    arguments.add_argument("--cases", nargs="+", choices=CASES | REMEDIES, default=list(CASES))
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    arguments.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     arguments.add_argument("--results", type=Path, default=RESULTS)
     given = arguments.parse_args()
     given.results.parent.mkdir(parents=True, exist_ok=True)
-    for method, rate, seed in product(given.methods, given.rates, given.seeds):
-        line = run(given.case, method, rate, seed, given.data, given.rounds)
-        with given.results.open("a") as file:
-            file.write(json.dumps(line) + "\n")
-        half, late = line["accuracy"][len(line["rounds"]) // 2 - 1], np.mean(line["accuracy"][-3:])
-        print(
-            f"{given.case} {method} {rate} seed {seed}: {half:.1%} half-way, {late:.1%} at the end"
-        )
+    for name, method in product(given.cases, given.methods):
+        if (CASES | REMEDIES)[name].inputs == "intents" and not given.intents:
+            print(f"{name}, {method}: left out, as it needs --intents")
+            continue
+        comparison = Comparison(name, Folders(given.data, given.intents), given.results)
+        settings = comparison.tune(method)
+        for seed in given.seeds:
+            comparison.score(method, settings, seed)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class Problem:
         )
 
 
-def ours(problem: Problem, rounds: int, fault: str | None) -> float:
+def flwr_scaffold(problem: Problem, rounds: int, fault: str | None) -> float:
     task = problem.task()
     grid = InProcessGrid(task.app_with_init(), 4)
 
@@ -68,7 +68,7 @@ def nvflare(problem: Problem, rounds: int, fault: str | None) -> float:
             optimizer.register_step_post_hook(
                 lambda *_, h=helper, m=model, c=controls: h.model_update(m, problem.rate, *c)
             )
-            task.loop(optimizer, site, number)
+            task.loop(optimizer, site, {"server-round": number})
             helper.terms_update(model, problem.rate, *controls, server)
             meta = {DELTA: copy.deepcopy(helper.get_delta_controls()), "client_name": str(site)}
             if (fault, site, number) != ("lost", SITE, ROUND):
@@ -113,7 +113,7 @@ def main() -> None:
     }
     print(f"{'optimum 3.1333':28}{'flwr-scaffold':>14}{'NVFlare':>14}{'declearn':>14}")
     for name, case in cases.items():
-        ends = "".join(f"{each(*case):14.5g}" for each in (ours, nvflare, declearn))
+        ends = "".join(f"{run(*case):14.5g}" for run in (flwr_scaffold, nvflare, declearn))
         print(f"{name:28}{ends}", flush=True)
 
 

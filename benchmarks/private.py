@@ -1,6 +1,6 @@
 """DP-SGD with Opacus at ten sites of two labels each: SCAFFOLD against FedAvg, by budget.
 
-Each method takes the local step that is best on seed 0, at the middle budget.
+Each method takes the learning rate that is best on seed 0, at the middle budget.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,27 +16,22 @@ from torch import nn
 
 from examples.fashion.fashion import data
 
-from .images import accuracy, parser
-from .neural import RECIPE, neighbours, small
+from .images import accuracy, halved, neighbours, parser
+from .networks import small
 from .sites import Task
 
 ROUNDS, STEPS, BATCH, DELTA, BUDGETS = 15, 20, 64, 1e-5, (1, 3, 8)
-MODELS = {  # each with the server's options, and the local steps to try
-    "linear": (
-        lambda: nn.Sequential(nn.Flatten(), nn.Linear(196, 10)),
-        {"average": True},
-        (3, 10, 30),
-    ),
-    "network": (small, RECIPE, (1, 2, 4)),
+MODELS = {  # each with the learning rates to try
+    "linear": (lambda: nn.Sequential(nn.Flatten(), nn.Linear(196, 10)), (3, 10, 30)),
+    "network": (small, (0.5, 1, 2, 4)),
 }
-METHODS = {"fedavg": {"controls": False}, "scaffold": {}, "unguarded": {"guard": False}}
+METHODS = "fedavg", "scaffold"
 
 
 def run(name: str, method: str, budget: float, rate: float, seed: int, folder: str) -> list[float]:
     """The test accuracy, and the mean share of the correction that the guard kept."""
-    network, options, _ = MODELS[name]
-    splits = data.load(folder, "train"), data.load(folder, "test")
-    (images, labels), test = ((nn.AvgPool2d(2)(images), labels) for images, labels in splits)
+    network, _ = MODELS[name]
+    (images, labels), test = halved(data.load(folder, "train")), halved(data.load(folder, "test"))
     shares = [torch.as_tensor(rows) for rows in neighbours(labels.numpy())]
     chance = BATCH / len(shares[0])
     noise = get_noise_multiplier(
@@ -56,23 +51,22 @@ def run(name: str, method: str, budget: float, rate: float, seed: int, folder: s
 
     sizes = list(map(len, shares))
     task = Task(model=model, sizes=sizes, losses=losses, optimizer=optimizer, seed=seed)
-    result = task.run(ROUNDS, **options | METHODS[method])
+    result = task.run(ROUNDS, controls=method == "scaffold", average=True)
     rounds = list(result.train_metrics_clientapp.values())[1:]
-    kept = np.mean([each.get("scaffold/correction-kept", np.nan) for each in rounds])
+    kept = np.mean([metrics.get("scaffold/correction-kept", np.nan) for metrics in rounds])
     return [100 * accuracy(model, result.arrays, test), 100 * kept]
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     given = arguments.parse_args()
-    for name, method in product(given.models, METHODS):
-        if (name, method) == ("linear", "unguarded"):  # it has no guard anyway
-            continue
+    for name, method in product(given.models, given.methods):
         trial = partial(run, name, method, folder=given.data)
-        tried = {rate: trial(BUDGETS[1], rate, 0)[0] for rate in MODELS[name][2]}
+        tried = {rate: trial(BUDGETS[1], rate, 0)[0] for rate in MODELS[name][1]}
         rate = max(tried, key=tried.__getitem__)
-        print(f"{name}, {method}, seed 0 by step: {tried}", flush=True)
+        print(f"{name}, {method}, seed 0 by learning rate: {tried}", flush=True)
         for budget in BUDGETS:
             scores, kept = np.transpose([trial(budget, rate, seed) for seed in (1, 2, 3)])
             seeds = f"{scores.mean():.1f} {scores.round(1)}, kept {kept.mean():.0f}%"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .neural import small
+from .networks import small
 from .sites import Task, quiet, traffic
 
 
@@ -28,9 +28,9 @@ def main() -> None:
     quiet()
     for sites in 4, 20:
         plain, secure = last_round(sites), last_round(sites, secure_aggregation=True)
-        for unit, scale, ours, theirs in zip(("s", "MB"), (1, 1e6), secure, plain, strict=True):
-            figures = f"{ours / scale:.2f} {unit} against {theirs / scale:.2f}"
-            print(f"{sites} sites: {figures}, {ours / theirs:.1f}×")
+        for unit, scale, cost, base in zip(("s", "MB"), (1, 1e6), secure, plain, strict=True):
+            figures = f"{cost / scale:.2f} {unit} against {base / scale:.2f}"
+            print(f"{sites} sites: {figures}, {cost / base:.1f}×")
 
 
 if __name__ == "__main__":

@@ -29,14 +29,22 @@ class Task:
     losses: Callable[[int], Iterable[torch.Tensor]]  # a site's loss at each step of a round
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer]
     seed: int = 0
+    freeze_after: int | None = None  # the last round in which BatchNorm takes statistics
 
-    def loop(self, optimizer: torch.optim.Optimizer, site: int, server_round: object) -> None:
+    def loop(self, optimizer: torch.optim.Optimizer, site: int, config: Any) -> None:
+        """A site's round, under the config that the strategy sent."""
+        server_round, proximal_mu = config["server-round"], config.get("proximal-mu")
         key = f"{self.seed}/{site}/{server_round}"
         torch.default_generator.manual_seed(zlib.crc32(key.encode()))
-        self.model.train()
+        # No model here has dropout, so `eval` only stops BatchNorm from using a batch's statistics.
+        self.model.train(self.freeze_after is None or server_round <= self.freeze_after)
+        received = {weight: weight.detach().clone() for weight in self.model.parameters()}
         for loss in self.losses(site):
             optimizer.zero_grad()
             loss.backward()
+            if proximal_mu:  # Flower's FedProx leaves the gradient of its term to the site
+                for weight, start in received.items():
+                    weight.grad.add_(weight.detach() - start, alpha=proximal_mu)
             optimizer.step()
 
     def app(self, *mods: Any) -> ClientApp:
@@ -49,11 +57,7 @@ class Task:
             self.model.load_state_dict(
                 message.content.array_records["arrays"].to_torch_state_dict()
             )
-            self.loop(
-                self.optimizer(self.model.parameters()),
-                site,
-                message.content["config"]["server-round"],
-            )
+            self.loop(self.optimizer(self.model.parameters()), site, message.content["config"])
             metrics = MetricRecord({"num-examples": self.sizes[site]})
             content = RecordDict(
                 {"arrays": ArrayRecord(self.model.state_dict()), "metrics": metrics}
@@ -71,7 +75,7 @@ class Task:
             site = int(context.node_config["partition-id"])
             optimizer = self.optimizer(self.model.parameters())
             with correct_drift(message, context, self.model, optimizer, anchors="off") as local:
-                self.loop(optimizer, site, message.content["config"]["server-round"])
+                self.loop(optimizer, site, message.content["config"])
             return local.reply(self.sizes[site])
 
         return app
@@ -99,10 +103,27 @@ class Task:
         return strategy.start(grid, initial, rounds, timeout, evaluate_fn=evaluate)
 
 
+class RunningAverage:
+    """The average of a strategy's models that `average=True` takes, for Flower's strategies."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, torch.Tensor] = {}
+
+    def add(self, number: int, arrays: ArrayRecord) -> None:
+        share = 9 / (max(number, 1) + 8)
+        for name, tensor in arrays.to_torch_state_dict().items():
+            latest = tensor.float()
+            self._weights[name] = self._weights.get(name, latest).lerp(latest, share)
+
+    @property
+    def arrays(self) -> ArrayRecord:
+        return ArrayRecord(self._weights)
+
+
 def traffic(result: Result) -> list[float]:
     """Each round's bytes, down and up."""
     rounds: Any = result.train_metrics_clientapp.values()
-    return [each["scaffold/bytes-sent"] + each["scaffold/bytes-received"] for each in rounds]
+    return [row["scaffold/bytes-sent"] + row["scaffold/bytes-received"] for row in rounds]
 
 
 def quadratics(

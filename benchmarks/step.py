@@ -17,7 +17,7 @@ from flwr_scaffold.clientapp import correct_drift
 from flwr_scaffold.serverapp import Scaffold
 from flwr_scaffold.testing import InProcessGrid
 
-from .neural import dense
+from .networks import dense
 
 RATE, BLOCK_SECONDS = 1e-3, 0.03
 VARIANTS = {
@@ -65,7 +65,7 @@ def gpt2(device: torch.device) -> Case:
     return model, lambda: model(tokens, labels=tokens).loss
 
 
-CASES = {each.__name__: each for each in (mlp, cnn, resnet18, gpt2)}
+CASES = {case.__name__: case for case in (mlp, cnn, resnet18, gpt2)}
 
 
 class Trainee:
@@ -93,7 +93,7 @@ def with_nvflare(trainee: Trainee) -> Step:
     return step
 
 
-def with_ours(
+def with_scaffold(
     trainee: Trainee, stack: contextlib.ExitStack, guard: bool = False, **options: Any
 ) -> Step:
     """Enrol the trainee with the real strategy, and stay inside its first round."""
@@ -130,15 +130,15 @@ def compare(
         if nvflare:
             steps["NVFlare"] = with_nvflare(Trainee(*case(device)))
         for name, options in VARIANTS.items():
-            steps[name] = with_ours(Trainee(*case(device)), stack, **options)
+            steps[name] = with_scaffold(Trainee(*case(device)), stack, **options)
         repeats = max(1, int(BLOCK_SECONDS / min(timed(steps["plain"], 1) for _ in range(5))))
         times = [
             {name: timed(step, repeats) for name, step in steps.items()} for _ in range(blocks)
         ]
-    plain = statistics.median(each["plain"] for each in times)
+    plain = statistics.median(block["plain"] for block in times)
     print(f"{case.__name__}: a plain step takes {plain * 1e3:.2f} ms")
     for name in list(steps)[1:]:
-        show(name, [each[name] / each["plain"] for each in times])
+        show(name, [block[name] / block["plain"] for block in times])
 
 
 def compare_keras(blocks: int) -> None:

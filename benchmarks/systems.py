@@ -1,7 +1,7 @@
 """Sites whose systems differ: slow ones, ones that are not always there, and uneven steps.
 
-Each method takes its best local step on seed 0. Each run adds a line to a file, and `--summary`
-prints the table. Time is simulated.
+Given several learning rates, each method takes its best on seed 0. Each run adds a line to a file,
+and `--summary` prints the table. Time is simulated.
 """
 
 import json
@@ -19,14 +19,14 @@ import torch
 from flwr.app import ArrayRecord
 from torch import nn
 
+from examples.client.digits import task as digits
 from examples.fashion.fashion import data
-from examples.quickstart.quickstart import task as digits
 from flwr_scaffold import ScaffoldError
 from flwr_scaffold.clientapp import ScaffoldMod
 from flwr_scaffold.testing import InProcessGrid
 
-from .images import Data, accuracy, classification, parser
-from .neural import RECIPE, neighbours, normalised, small
+from .images import Data, accuracy, classification, halved, neighbours, parser
+from .networks import small
 from .sites import Task
 
 SLOW, STEPS = 10, 20  # a slow site's time for a round of so many steps; a usual site takes 1
@@ -38,7 +38,7 @@ RESULTS = Path("results/systems.jsonl")
 class Case:
     """A federation. Its odd sites are those with the highest labels."""
 
-    model: str  # "digits", "network" or "batchnorm"
+    model: str  # "digits" or "network"
     sites: int
     cohort: int
     odd: int  # how many sites are odd, and in what way
@@ -51,13 +51,12 @@ class Case:
 CASES = {
     "digits": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75),
     "digits-warm": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75, warm_start=True),
-    "slow-100": Case("network", 100, 10, 30, "slow", 200, quorum=0.7),
-    "slow-100-wide": Case("network", 100, 30, 30, "slow", 200, quorum=0.25),
-    "slow-10": Case("network", 10, 10, 3, "slow", 200, quorum=0.7),
-    "slow-batchnorm": Case("batchnorm", 10, 10, 3, "slow", 100, quorum=0.7),
-    "night": Case("network", 100, 10, 50, "night", 96),
-    "seldom": Case("network", 100, 10, 30, "seldom", 96),
-    "fewer-steps": Case("network", 100, 10, 30, "fewer steps", 96),
+    "slow-100": Case("network", 100, 10, 30, "slow", 100, quorum=0.7),
+    "slow-100-wide": Case("network", 100, 30, 30, "slow", 100, quorum=0.25),
+    "slow-10": Case("network", 10, 10, 3, "slow", 100, quorum=0.7),
+    "night": Case("network", 100, 10, 50, "night", 48),
+    "seldom": Case("network", 100, 10, 30, "seldom", 48),
+    "fewer-steps": Case("network", 100, 10, 30, "fewer steps", 48),
     "digits-fewer-steps": Case("digits", 20, 20, 5, "fewer steps", 40),
 }
 METHODS = "fedavg", "fedavg-drops", "fedavg-quorum", "scaffold", "scaffold-quorum"
@@ -66,20 +65,15 @@ METHODS = "fedavg", "fedavg-drops", "fedavg-quorum", "scaffold", "scaffold-quoru
 def make_task(case: Case, rate: float, seed: int, folder: str) -> tuple[Task, Data]:
     """The task, with its sites in the order of their mean label, and the test set."""
     if case.model == "digits":
-        training, test = (each.tensors for each in digits.load_data(seed))
+        training, test = (split.tensors for split in digits.load_data(seed))
         shares = np.array_split(np.argsort(training[1].numpy(), kind="stable"), case.sites)
         network, batch_size = partial(nn.Linear, 64, 10), 16
     else:
-        splits = data.load(folder, "train"), data.load(folder, "test")
-        training, test = ((nn.AvgPool2d(2)(images), labels) for images, labels in splits)
+        training, test = halved(data.load(folder, "train")), halved(data.load(folder, "test"))
         labels = training[1].numpy()
         shares = neighbours(labels) if case.sites == 10 else data.shards(labels, case.sites, seed)
         shares.sort(key=lambda rows: labels[rows].mean())
         network, batch_size = small, 32
-    if case.model == "batchnorm":  # the sites' labels are alike, and their images' lighting is not
-        training, test = (lit_by_site(each, case.sites) for each in (training, test))
-        shares = [np.arange(site, len(labels), case.sites) for site in range(case.sites)]
-        network = normalised
     optimizer = partial(torch.optim.SGD, lr=rate)
     options = {"steps": STEPS, "batch_size": batch_size, "replacement": True, "seed": seed}
     task = classification(network, training, shares, optimizer, **options)
@@ -90,13 +84,6 @@ def make_task(case: Case, rate: float, seed: int, folder: str) -> tuple[Task, Da
         return islice(task.losses(site), STEPS // SLOW if is_odd(case, site) else STEPS)
 
     return replace(task, losses=losses), test
-
-
-def lit_by_site(split: Data, sites: int) -> Data:
-    """Image k is site k mod `sites`'s. The later the site, the brighter its images."""
-    images, labels = split
-    site = (torch.arange(len(labels)) % sites).view(-1, 1, 1, 1)
-    return images * (1 + site / 5) + site / 5, labels
 
 
 def is_odd(case: Case, site: int) -> bool:
@@ -128,8 +115,7 @@ def run(name: str, method: str, rate: float, seed: int, folder: str) -> dict[str
                 grid.reconnect(away.pop(site))
         return grid.clock.now() >= case.length
 
-    options = {"average": True} if case.model == "digits" else dict(RECIPE)
-    options |= {"controls": "scaffold" in method, "min_train_nodes": case.cohort}
+    options = {"controls": "scaffold" in method, "average": True, "min_train_nodes": case.cohort}
     options |= {"quorum": case.quorum} if "quorum" in method else {}
     timeout = 1 if "drops" in method else 1000
     with suppress(ScaffoldError):  # a run that diverges keeps its last model
@@ -146,7 +132,7 @@ def run(name: str, method: str, rate: float, seed: int, folder: str) -> dict[str
 
 
 def summarise(results: Path) -> None:
-    """The means over the seeds. Seed 0 is for choosing the step."""
+    """The means over the seeds. Seed 0 is for choosing the learning rate."""
     groups = defaultdict(list)
     for line in map(json.loads, results.read_text().splitlines()):
         if line["seed"]:
@@ -164,9 +150,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--cases", nargs="+", choices=CASES, default=[])
     arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    arguments.add_argument(
-        "--rates", nargs="+", type=float, default=[0.1, 0.2, 0.4], help="local steps to try"
-    )
+    arguments.add_argument("--rates", nargs="+", type=float, default=[0.2], help="learning rates")
     arguments.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     arguments.add_argument("--results", type=Path, default=RESULTS)
     arguments.add_argument("--summary", action="store_true")
@@ -182,7 +166,9 @@ def main() -> None:
 
     for name, method in product(given.cases, given.methods):
         if CASES[name].kind == "slow" or method in ("fedavg", "scaffold"):
-            best = max(given.rates, key=partial(final_accuracy, name, method))
+            best = given.rates[0]
+            if len(given.rates) > 1:
+                best = max(given.rates, key=partial(final_accuracy, name, method))
             for seed in given.seeds:
                 final_accuracy(name, method, best, seed)
     if given.summary:
