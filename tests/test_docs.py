@@ -193,7 +193,7 @@ def test_toml_names_the_package_as_the_engine_test_installs_it(snippet):
 
 
 def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
-    _, app, change, script, _, command, shown, project, _ = (text for _, text in fenced(TUTORIAL))
+    _, app, change, script, command, shown, project, _ = (text for _, text in fenced(TUTORIAL))
     for hunk in change.split("\n\n"):
         old, new = ("\n".join(k[1:] for k in hunk.splitlines() if k[0] == sign) for sign in "-+")
         assert app.count(old) == 1
