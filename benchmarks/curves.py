@@ -15,6 +15,7 @@ from .neural import RESULTS, TUNING_SEED, Run, final_accuracy, read
 
 Methods = dict[str, list[Run]]  # a case's runs on the seeds that were not used for tuning
 
+PATIENCES = 3, 5, 10, 15, 20
 STYLES = {
     "Scaffold": {"label": "Scaffold, no options", "color": "C0", "linewidth": 2.6, "zorder": 3},
     "FedAvg": {"label": "FedAvg", "color": "0.35"},
@@ -53,6 +54,22 @@ def print_table(cases: dict[str, Methods]) -> None:
     for name, methods in cases.items():
         cells = [f"{final(methods[method]):.1f}" if method in methods else "" for method in METHODS]
         print(f"| `{name}` |", " | ".join(cells), "|")
+
+
+def print_patience(runs: list[Run]) -> None:
+    """What stopping early loses against a run's best round, and the rounds that it saves."""
+    for patience in PATIENCES:
+        losses, saved = [], []
+        for run in runs:
+            scores = 100 * np.array(run["by round"][1:])
+            since_best = [last - scores[: last + 1].argmax() for last in range(len(scores))]
+            played = since_best.index(patience) + 1 if patience in since_best else len(scores)
+            losses.append(scores.max() - scores[:played].max())
+            saved.append(len(scores) - played)
+        print(
+            f"Patience {patience} stops {np.count_nonzero(saved)} of {len(runs)} runs, saves "
+            f"{sum(saved)} rounds in all, and loses at most {max(losses):.1f} points."
+        )
 
 
 def draw(axes: Axes, methods: Methods) -> None:
@@ -109,6 +126,7 @@ def main() -> None:
         for method in methods:
             print(f"{name}, {method} {describe(methods[method], methods.get('FedAvg', []))}")
     print_table(cases)
+    print_patience([run for run in runs if run["method"].startswith("Scaffold")])
     print(f"{len(runs)} runs took {sum(run['seconds'] for run in runs) / 60:.0f} minutes of CPU.")
     draw_all(cases, given.output / "neural.png")
     draw_lenet(cases["lenet"], given.output / "network.png")

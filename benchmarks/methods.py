@@ -75,20 +75,19 @@ def _run_flowers(
 
 
 def _run_ours(case: Case, method: str, rate: float, seed: int, folders: Folders) -> Scores:
+    """Every round is scored, for the figures on stopping early."""
     task, test = make_task(case, rate, seed, folders)
-    rounds, accuracies = _checked_rounds(case), []
+    # We stop a run that reaches NaN. Flower's go on with a model that guesses, so score it alike.
+    by_round = [1 / len(test[1].unique())] * (case.rounds + 1)
 
     def check(number: int, arrays: ArrayRecord) -> None:
-        if number in rounds:
-            accuracies.append(accuracy(task.model, arrays, test))
+        by_round[number] = accuracy(task.model, arrays, test)
 
     sampling = {"fraction_train": COHORT / case.sites, "min_train_nodes": COHORT}
     with suppress(ScaffoldError):
         task.run(case.rounds, check, **sampling, **OURS[method])
-    # We stop a run that reaches NaN. Flower's go on with a model that guesses, so score it alike.
-    chance = 1 / len(test[1].unique())
-    accuracies += [chance] * (len(rounds) - len(accuracies))
-    return {"rounds": rounds, "accuracy": accuracies}
+    rounds = _checked_rounds(case)
+    return {"rounds": rounds, "accuracy": [by_round[k] for k in rounds], "by round": by_round}
 
 
 def _run_pooled(case: Case, rate: float, seed: int, folders: Folders) -> Scores:
