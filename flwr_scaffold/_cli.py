@@ -3,8 +3,11 @@
 import argparse
 import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from safetensors import SafetensorError
 
 from ._core.errors import ScaffoldError, printable
 from ._core.layout import is_positional
@@ -21,9 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
     try:
         if checkpoint.is_part_of_a_run(given.output):
-            raise ScaffoldError(
-                f"{given.output} is part of the run's state. Name another --output."
-            )
+            raise ScaffoldError(f"{given.output} is part of the run's state. Name another file.")
         if given.command == "export":
             return _export(given.folder, given.output)
         flags = dict.fromkeys(given.higher, "max") | dict.fromkeys(given.lower, "min")
@@ -40,17 +41,11 @@ def _parser() -> argparse.ArgumentParser:
         "report", help="list a run's sites, check its controls, compare runs, and draw them"
     )
     report.add_argument("folders", nargs="+", type=Path, metavar="STATE_DIR")
-    report.add_argument(
-        "--output",
-        type=Path,
-        default=Path("scaffold-report.png"),
-        help="where to save the figure (default: %(default)s)",
-    )
+    meaning = "where to save the figure (default: %(default)s)"
+    report.add_argument("--output", type=Path, default="scaffold-report.png", help=meaning)
     for word in "higher", "lower":
         meaning = f"a metric that is better when {word} (default: the run's mode, or by its name)"
-        report.add_argument(
-            f"--{word}", action="append", default=[], metavar="METRIC", help=meaning
-        )
+        report.add_argument(f"--{word}", action="append", default=[], metavar="NAME", help=meaning)
     save = commands.add_parser("export", help="save the model that a run would return")
     save.add_argument("folder", type=Path, metavar="STATE_DIR")
     save.add_argument("--output", type=Path, required=True, help="a .safetensors, .npz or .pt file")
@@ -77,16 +72,15 @@ def _draw(runs: list[StoredRun], metrics: list[Metric], title: str, output: Path
     except ModuleNotFoundError:
         print("\nFor the figure, install matplotlib (flwr-scaffold's `plot` extra).")
         return
-    try:
+    with _saving(output):
         draw(runs, metrics, title).savefig(output, dpi=120)
-    except (OSError, ValueError) as error:
-        raise ScaffoldError(f"Could not save {output}: {error}. Name another --output.") from error
     print(f"\nThe figure is in {output}")
 
 
 def _export(folder: Path, output: Path) -> int:
     state, _ = checkpoint.load(folder)
-    export.save(state.final_model(), output)
+    with _saving(output):
+        export.save(state.final_model(), output)
     if best := state.best:
         which = f"of round {best.round} of {state.round}, the best by {printable(best.monitor)},"
     else:
@@ -98,3 +92,11 @@ def _export(folder: Path, output: Path) -> int:
             "  {name: saved[str(index)] for index, name in enumerate(model.state_dict())}"
         )
     return 0
+
+
+@contextmanager
+def _saving(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError) as error:
+        raise ScaffoldError(f"Could not save {output}: {error}. Name another --output.") from error

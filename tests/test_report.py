@@ -22,8 +22,9 @@ from flwr_scaffold._server.stored import checkpoint
 from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 
 from .fedavg import fedavg_app
-from .federation import Federation, site_of, train
+from .federation import Federation, after, site_of, train
 from .problems import Network, Quadratic, arrays_of, evaluating
+from .released import FIXTURES
 
 SITES = ["north", "$\\frac$", "\x1b[2J"]
 
@@ -173,7 +174,7 @@ def stored(folder, values, metric="rmse", **options):
 
 
 def block(text, title):
-    found = next(each for each in text.split("\n\n") if each.startswith(title))
+    found = next(part for part in text.split("\n\n") if part.startswith(title))
     return [line.split() for line in found.splitlines()]
 
 
@@ -195,10 +196,10 @@ def test_the_report_gives_direction_time_nan_and_each_site(two_runs, capsys):
     distances = [np.abs(run.final["x"] - np.array(Quadratic().centres)) for run in two_runs]
     assert title[-3] == "lower" and worst[2:] == ["0", "0"]
     assert [row[1:] for row in sites] == [
-        [f"{each[k]:.4g}" for each in distances] for k in range(4)
+        [f"{values[k]:.4g}" for values in distances] for k in range(4)
     ]
-    assert largest[1:] == [f"{each.max():.4g}" for each in distances]
-    assert spread[-2:] == [f"{np.ptp(each):.4g}" for each in distances]
+    assert largest[1:] == [f"{values.max():.4g}" for values in distances]
+    assert spread[-2:] == [f"{np.ptp(values):.4g}" for values in distances]
     (by_site,) = (axes for axes in figure_of(Path("a")).axes if "by site" in axes.get_title())
     assert list(by_site.lines[0].get_ydata()) == list(distances[0])
 
@@ -369,3 +370,19 @@ def test_export_and_the_report_follow_the_runs_monitor(no_figure, capsys):
     assert main(["report", "a"]) == 0
     first_site = block(capsys.readouterr().out, "loss (federated) by site")[2]
     assert first_site == ["0", f"{abs(run.models[2]['x'][0] - Quadratic().centres[0]):.4g}"]
+
+
+def test_a_verdict_from_the_fast_sites_alone_says_so(no_figure, capsys):
+    federation = Federation(evaluating("message").app, 4, seconds={0: 10})
+    options = {"quorum": 0.75, "fraction_evaluate": 1.0, "timeout": 99, "state_dir": "run"}
+    stop = after({2: lambda run: run.strategy.stop()})
+    train("message", federation, {"x": np.zeros(1)}, 9, stop, **options)
+    assert opening(capsys, "run")[-1] == "The result of run is not from all its sites."
+
+
+@pytest.mark.parametrize(
+    "folder", ["format-1", "release-0.2/secure/server", "release-0.3/quorum/server"]
+)
+def test_a_released_folder_gets_a_report(folder, tmp_path, capsys):
+    assert main(["report", str(FIXTURES / folder), "--output", str(tmp_path / "a.png")]) == 0
+    assert "active" in capsys.readouterr().out and (tmp_path / "a.png").exists()

@@ -55,7 +55,7 @@ def test_a_stored_reply_goes_with_its_node():
     ids = grid.push_messages([query(grid, 0), query(grid, 1)])
     grid.disconnect(0)
     errors = {
-        each.metadata.reply_to_message_id: each.has_error() for each in grid.pull_messages(ids)
+        reply.metadata.reply_to_message_id: reply.has_error() for reply in grid.pull_messages(ids)
     }
     assert list(errors.items()) == [(ids[1], False), (ids[0], True)]
 

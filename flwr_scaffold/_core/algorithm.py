@@ -198,15 +198,15 @@ class CohortMean:
         alike = {name: y for name, y in buffers.items() if y.shape == self._model[name].shape}
         _add_weighted(self._cached, weight, alike)
 
-    def take_update(self, trained: Iterable[str], scale: float) -> Arrays:
-        """scale · mean of (y − x). It reuses the memory of the sums, so call it only once."""
+    def take_update(self, trained: Iterable[str]) -> Arrays:
+        """The mean of (y − x). It reuses the memory of the sums, so call it only once."""
         update = {name: self._total(name) for name in trained}
         for name, total in update.items():
             del self._moves[name]
             if name in self._buffers:  # a site changed it by other means than its optimiser
                 values, share = self._buffers.pop(name)
                 total += values - share * widen(self._model[name])
-            total *= scale / self._weight
+            total *= 1 / self._weight
         return update
 
     def buffers(self) -> Arrays:

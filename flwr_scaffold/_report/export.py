@@ -11,37 +11,21 @@ from .._core.errors import ScaffoldError
 
 
 def save(model: Arrays, path: Path) -> None:
-    writers = {
-        "": _safetensors,
-        ".safetensors": _safetensors,
-        ".npz": _npz,
-        ".pt": _pt,
-        ".pth": _pt,
-    }
-    if not (write := writers.get(path.suffix.lower())):
+    model = {name: np.asarray(array, order="C") for name, array in model.items()}
+    if (suffix := path.suffix.lower()) in ("", ".safetensors"):
+        safetensors.numpy.save_file(model, path, {"format": "pt"})
+    elif suffix == ".npz":
+        # np.savez takes the names as keywords, so an array called "file" would break it.
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in model.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+    elif suffix in (".pt", ".pth"):
+        try:
+            import torch
+        except ModuleNotFoundError:
+            raise ScaffoldError(f"{path} needs torch. Install it, or export an .npz.") from None
+        with path.open("wb") as file:
+            torch.save({name: torch.tensor(array) for name, array in model.items()}, file)
+    else:
         raise ScaffoldError(f"Cannot write {path}. End --output in .safetensors, .npz or .pt.")
-    try:
-        write({name: np.asarray(array, order="C") for name, array in model.items()}, path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ScaffoldError(f"Could not save {path}: {error}. Name another --output.") from error
-
-
-def _safetensors(model: Arrays, path: Path) -> None:
-    safetensors.numpy.save_file(model, path, {"format": "pt"})
-
-
-def _npz(model: Arrays, path: Path) -> None:
-    """`np.savez` takes names as keywords, so that an array called "file" would break it."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in model.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def _pt(model: Arrays, path: Path) -> None:
-    try:
-        import torch
-    except ModuleNotFoundError:
-        raise ScaffoldError(f"{path} needs torch. Install it, or export a .safetensors.") from None
-    with path.open("wb") as file:
-        torch.save({name: torch.tensor(array) for name, array in model.items()}, file)

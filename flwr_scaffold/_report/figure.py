@@ -25,7 +25,7 @@ def draw(runs: list[StoredRun], metrics: list[Metric], title: str) -> Figure:
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
         ("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"),
     ]
-    of_sites = [m for m in metrics if any(run.by_site(m.kind, m.name) for run in runs)][:2]
+    of_sites = [metric for metric in metrics if any(map(metric.by_site, runs))][:2]
     names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs
         size = 3.4 * max(len(curves), len(runs), 3), 3.3 * rows
@@ -71,7 +71,7 @@ def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: st
 
 def _sites(axes: Axes, runs: list[StoredRun], metric: Metric) -> None:
     """A dot for each site and run, side by side, and a ring around each run's worst."""
-    values_by_run = [run.by_site(metric.kind, metric.name) for run in runs]
+    values_by_run = list(map(metric.by_site, runs))
     sites = in_natural_order(chain(*values_by_run))
     for index, values in enumerate(values_by_run):
         heights, colour = [values.get(site, math.nan) for site in sites], f"C{index}"

@@ -36,6 +36,11 @@ class Metric:
             return -math.inf
         return value if self.mode == "max" else -value
 
+    def by_site(self, run: StoredRun) -> dict[str, float]:
+        """Each site's latest value, up to the round whose model the run returns."""
+        by_site = run.by_site(self.kind, self.name, run.result_round)
+        return {site: values[-1] for site, values in by_site.items()}
+
     def worst_site(self, values: Mapping[str, float]) -> str | None:
         if not (values and self.mode):
             return None

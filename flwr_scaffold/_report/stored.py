@@ -59,14 +59,14 @@ class StoredRun:
             or counts.get(line.round, 0) > len(dormant.get(line.round, set()) & line.sites.keys())
         }
 
-    def by_site(self, kind: str, metric: str) -> dict[str, float]:
-        """Each site's latest value, up to the round whose model the run returns."""
-        lines = [line for line in self._lines_of(kind) if line.round <= self.result_round]
-        return {site: values[-1] for site, values in _values_by_site(lines, metric).items()}
-
-    def ratios(self) -> dict[str, list[float]]:
-        """For each site, the size of each of its replies over the usual size."""
-        return _values_by_site(self._lines_of("train"), "scaffold/ratio")
+    def by_site(self, kind: str, metric: str, last_round: int) -> dict[str, list[float]]:
+        """Each site's own values of a metric, up to a round."""
+        values = defaultdict(list)
+        for line in self._lines_of(kind):
+            for site, own in line.sites.items():
+                if metric in own and line.round <= last_round:
+                    values[site].append(own[metric])
+        return dict(values)
 
     def own_metrics(self) -> list[tuple[str, str]]:
         """The kind and name of each of the user's metrics, with repeats. Evaluations come first."""
@@ -110,15 +110,6 @@ class StoredRun:
 def in_natural_order(sites: Iterable[str]) -> list[str]:
     """Site ids, with numbers in the order of their values."""
     return sorted(set(sites), key=lambda site: (len(site) if site.isdigit() else math.inf, site))
-
-
-def _values_by_site(lines: list[history.Line], metric: str) -> dict[str, list[float]]:
-    values = defaultdict(list)
-    for line in lines:
-        for site, own in line.sites.items():
-            if metric in own:
-                values[site].append(own[metric])
-    return dict(values)
 
 
 def _load_and_check(folder: Path) -> tuple[State[Any], bool, str]:

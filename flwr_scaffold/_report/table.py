@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import chain
 
 from .._core.errors import printable
-from .._server.reported.report import OUTCOMES
+from .._server.reported.report import OUTCOMES, RATIO
 from .metric import Metric, spread
 from .stored import StoredRun, in_natural_order
 
@@ -30,7 +30,7 @@ def compare(runs: list[StoredRun], metric: Metric) -> str | None:
 
 def by_site(runs: list[StoredRun], metric: Metric) -> str | None:
     """Each site's latest value in each run, with the worst site and the spread."""
-    values_by_run = [run.by_site(metric.kind, metric.name) for run in runs]
+    values_by_run = list(map(metric.by_site, runs))
     if not (sites := in_natural_order(chain(*values_by_run))):
         return None
     summary = "worst site", "worst value", "largest", "spread (max - min)"
@@ -47,7 +47,8 @@ def by_site(runs: list[StoredRun], metric: Metric) -> str | None:
 
 def describe(run: StoredRun) -> str:
     """A run's sites, and whether its controls add up."""
-    members, entries, ratios = run.state.members.sites, run.state.controls.entries, run.ratios()
+    members, entries = run.state.members.sites, run.state.controls.entries
+    ratios = run.by_site("train", RATIO, run.state.round)
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
     rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES, "top ratio"]]
     for site in run.sites():

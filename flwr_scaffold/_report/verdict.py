@@ -22,6 +22,8 @@ def verdict(runs: list[StoredRun], metrics: list[Metric]) -> str:
     for run in runs:
         if best := run.state.best:
             notes.append(f"{run.name} returns its best round, {best.round} of {run.state.round}.")
+        if known and run.result_round in run.partial_evaluations(known[0].kind):
+            notes.append(f"The result of {run.name} is not from all its sites.")
         for status in "left out", "dormant":
             if sites := [site for site in run.sites() if run.status(site) == status]:
                 notes.append(f"{status.capitalize()} in {run.name}: {naming(sites)}.")

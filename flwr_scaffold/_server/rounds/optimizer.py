@@ -43,7 +43,7 @@ class _Step:
 def take_step(state: State[Any], mean: CohortMean, drift: float, brake: float) -> Model:
     """The model after a round. Buffers are only averaged, as a long step could spoil a variance."""
     rule, layout = choices.rule_of(state), state.layout
-    update = mean.take_update(layout.select(state.model.x, "trained"), 1.0)
+    update = mean.take_update(layout.select(state.model.x, "trained"))
     length = norm(update.values()) if rule.momentum or rule.optimizer == "spectral" else math.nan
     step = _Step(state.model, update, drift, length, brake)
     for transform in _chain(rule, state):
