@@ -141,6 +141,7 @@ class Scaffold(MessageStrategy):
                 if should_stop and should_stop(number, result):
                     self.stop()
         _log_final(result, run.state.round)
+        run.log.best(run.state)
         if best := self.best:
             result.arrays = best.model
         return result

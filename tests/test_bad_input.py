@@ -40,7 +40,7 @@ ZERO = ndarrays_to_parameters([np.zeros(1)])
         ("server_optimizer", "yogi"),
         ("average", "yes"),
         ("bits", 2),
-        ("fraction", 0.0),
+        ("fraction", -0.1),
         ("fraction", 25),
         ("fraction_evaluate", -1),
     ],

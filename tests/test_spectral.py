@@ -236,3 +236,27 @@ def test_auto_on_a_linear_model_is_nesterov_with_a_restart(api, tmp_path):
         models |= train(api, problem.in_numpy(api), problem.initial(), rounds, **options).models
     assert restarts > 1
     assert_allclose([models[number]["x"][0] for number in range(1, 31)], expected, rtol=1e-10)
+
+
+def exploding(is_struck):
+    """Gradients are a million times too large where `is_struck(site, round)` holds."""
+
+    def fit(site, number, arrays):
+        factor = 1e6 if is_struck(site, number) else 1
+        pairs = zip(arrays, CENTRES[site], strict=True)
+        steps = correct_gradients([factor * (x - centre) for x, centre in pairs])
+        return {str(place): arrays[place] - steps[place] / 4 for place in (0, 1)}, 1
+
+    return Federation(fedavg_app(fit, "message", [ScaffoldMod()]), 4)
+
+
+def test_a_reply_whose_training_has_exploded_counts_as_lost(caplog):
+    run = train("message", exploding(lambda *struck: struck == (2, 3)), START, 3)
+    assert "Rejected the reply of site '2': Its training has exploded" in caplog.text
+    (sound := exploding(lambda *_: False)).lose(lambda *lost: lost == (2, 3))
+    assert_array_equal(run.final["0"], train("message", sound, START, 3).final["0"])
+
+
+def test_gradients_that_grow_at_every_site_cost_one_round():
+    run = train("message", exploding(lambda _, number: number >= 3), START, 4)
+    assert [metrics["scaffold/accepted"] for metrics in run.metrics.values()] == [4, 4, 0, 4]

@@ -149,7 +149,7 @@ def test_flowers_own_loop_can_drive_the_strategy_whatever_the_order_of_replies()
     assert np.array_equal(np.append(*result.arrays.to_numpy_ndarrays()), flat(expected))
 
 
-def test_training_metrics_are_averaged_where_all_sites_report_them_alike(caplog):
+def test_training_metrics_are_averaged_over_the_sites_that_report_them(caplog):
     problem, app = Slope(), ClientApp()
 
     @app.train()
@@ -164,7 +164,11 @@ def test_training_metrics_are_averaged_where_all_sites_report_them_alike(caplog)
 
     metrics = train("message", Federation(app, 3), problem.initial(), 1, init="zeros").metrics[1]
     assert metrics["site"] == pytest.approx((0 * 1 + 1 * 2 + 2 * 3) / 6)
-    assert not {"by class", "rare"} & set(metrics) and "'rare' is left out" in caplog.text
+    assert (
+        metrics["rare"] == 1
+        and "No finite 'rare' in the training metrics of site '0'" in caplog.text
+    )
+    assert "by class" not in metrics and "'by class' is left out" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"bits": 8}, {"server_momentum": 0.5, "average": True}])

@@ -130,7 +130,7 @@ def test_fedavgs_keys_are_honoured():
     }
     assert train("message", Federation(app, 2), START, 1, **keys).final["x"] == -3 / 4
     with pytest.raises(ScaffoldError, match="weighted_by_key"):
-        train("message", Q.federation("message"), START, 1, weighted_by_key="tokens")
+        train("message", Federation(app, 2), START, 1, **keys | {"weighted_by_key": "rows"})
 
 
 def test_a_fraction_may_change_between_rounds(api):

@@ -228,7 +228,7 @@ class Run(ABC, Generic[C]):
             finally:
                 self._save()
         self._stop_if_out_of_patience()
-        if state.round == self.last and not self.stopped:
+        if state.round == self.last:
             self.log.best(state)
 
     def rounds_since_heard(self) -> dict[str, int]:

@@ -103,16 +103,13 @@ class Log:
         logger.info("Round %d%s: %s", number, f"/{last}" if last else "", line)
 
     def best(self, state: State[Any]) -> None:
-        """Say which round is the best by the monitored metric."""
+        """At the end of a run that monitors a metric, say once which round is the best."""
+        if not (monitor := state.settings.monitor) or not self.is_new("best"):
+            return
         if best := state.best:
-            logger.info(
-                "The best round is %d: %s.", best.round, in_words({best.monitor: best.value})
-            )
+            logger.info("The best round is %d: %s.", best.round, in_words({monitor: best.value}))
         else:
-            logger.warning(
-                "No round gave monitor=%r a finite value, so the last round's model stands.",
-                state.settings.monitor,
-            )
+            logger.warning("No round gave monitor=%r a finite value. The last one stands.", monitor)
 
     def quorum(self, settings: Settings, cohort: int) -> None:
         """Warn of a quorum that does nothing, or that may do harm."""

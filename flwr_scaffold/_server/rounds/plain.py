@@ -31,6 +31,10 @@ from .update import Update
 from .weigh import NO_SIZES, Candidate, Score, balance
 
 _NO_REPLY = "It counts as not selected. Check the node's log, and the timeout."
+_EXPLODED = (
+    "Its training has exploded: its gradient is far larger than any site's has been. If that "
+    "happens often, lower the learning rate."
+)
 _NEW_NODE = (
     "It cannot show that it held the site's control, so it is not sent that, and trains once "
     "without correction. A site with a state_dir can show it."
@@ -63,6 +67,7 @@ class PlainRound(Round[Ledger]):
         self._answering: set[int | None] = set()  # the nodes that have answered, if only in error
         self._untrained: set[str] = set()  # the sites that have answered with nothing to train
         self._chosen: list[str] | None = None  # by a subclass, if it has left some sites out
+        self._largest_sound_control = outliers.largest_sound_control(state)
         self._tie_votes = TieVotes()
         self._guard_factors: list[tuple[float, float]] = []  # each after its reply's weight
         self._shapes: dict[str, tuple[int, ...]] = {}  # in which the replies have sent buffers
@@ -121,6 +126,8 @@ class PlainRound(Round[Ledger]):
                 return None
             update = check_reply(reply, request, state)
             check_shapes(reply.buffers, self._shapes)
+            if math.sqrt(update.squared_control) > self._largest_sound_control:
+                raise RejectedError(_EXPLODED)
         except RejectedError as reason:
             self.report.reject(request.site if request else reply.site, reason)
             return None
