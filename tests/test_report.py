@@ -277,8 +277,8 @@ def test_an_evaluation_of_the_fast_sites_alone_reaches_no_result(tmp_path, monke
         options = {"quorum": quorum, "fraction_evaluate": 1.0, "timeout": 99, "state_dir": name}
         train("message", federation, {"x": np.zeros(1)}, 3, **options)
     assert main(["report", "a", "b", "--lower", "loss"]) == 0
-    *_, ours, note = block(capsys.readouterr().out, "loss (federated)")
-    assert ours[2] in ("3", "never") and note[:2] == ["b:", "2"]
+    *_, row, note = block(capsys.readouterr().out, "loss (federated)")
+    assert row[2] in ("3", "never") and note[:2] == ["b:", "2"]
 
 
 def opening(capsys, *folders):
@@ -378,6 +378,8 @@ def test_a_verdict_from_the_fast_sites_alone_says_so(no_figure, capsys):
     stop = after({2: lambda run: run.strategy.stop()})
     train("message", federation, {"x": np.zeros(1)}, 9, stop, **options)
     assert opening(capsys, "run")[-1] == "The result of run is not from all its sites."
+    assert main(["report", "run", "run"]) == 0
+    assert block(capsys.readouterr().out, "loss (federated):")[2][2:] == ["-"] * 3  # not "never"
 
 
 @pytest.mark.parametrize(

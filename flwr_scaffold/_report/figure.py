@@ -23,8 +23,9 @@ def draw(runs: list[StoredRun], metrics: list[Metric], title: str) -> Figure:
     curves = [
         *((metric.kind, metric.name, metric.title) for metric in metrics[:2]),
         ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
-        ("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"),
     ]
+    if any(run.series("train", "scaffold/control-lag") for run in runs):
+        curves.append(("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"))
     of_sites = [metric for metric in metrics if any(map(metric.by_site, runs))][:2]
     names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs
@@ -32,7 +33,7 @@ def draw(runs: list[StoredRun], metrics: list[Metric], title: str) -> Figure:
         figure = Figure(figsize=size, layout="constrained")
         figure.suptitle("\n".join(textwrap.fill(line, 110) for line in title.splitlines()))
         top, *middle, bottom = figure.subfigures(rows, 1, squeeze=False).flat
-        for axes, curve in zip(top.subplots(1, len(curves)), curves, strict=True):
+        for axes, curve in zip(top.subplots(1, len(curves), squeeze=False)[0], curves, strict=True):
             _curves(axes, runs, *curve)
         lines = [line for line in axes.lines if line.get_linestyle() == "-"]
         top.legend(lines, names, loc="outside upper center", ncols=len(runs))
@@ -58,9 +59,7 @@ def _curves(axes: Axes, runs: list[StoredRun], kind: str, metric: str, title: st
         if partial:
             axes.plot(partial, heights, ":", color=colour, label="without some sites")
             axes.legend(fontsize="small")
-    if not finite:
-        axes.text(0.5, 0.5, "not recorded", ha="center", transform=axes.transAxes)
-    elif max(finite) > 30 * min(finite) > 0:
+    if finite and max(finite) > 30 * min(finite) > 0:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params("y", which="minor", labelleft=False)

@@ -20,10 +20,12 @@ def compare(runs: list[StoredRun], metric: Metric) -> str | None:
     notes = []
     for run in runs:
         result, costs = metric.result(run), ["-", "-", "-"]
-        if result and metric.mode and math.isfinite(target):
+        partial = run.partial_evaluations(metric.kind)
+        has_full_evaluation = run.series(metric.kind, metric.name).keys() - partial
+        if has_full_evaluation and metric.mode and math.isfinite(target):
             costs = _costs(run, metric.first_round_with(run, target))
         rows.append([run.name, _cell(result[1] if result else None), *costs])
-        if partial := run.partial_evaluations(metric.kind):
+        if partial:
             notes.append(f"{run.name}: {len(partial)} evaluations left sites out, and do not count")
     return "\n".join([f"{metric.title}: {metric.which_is_better}", *_aligned(rows), *notes])
 

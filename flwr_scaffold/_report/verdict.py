@@ -18,16 +18,21 @@ def verdict(runs: list[StoredRun], metrics: list[Metric]) -> str:
         lines = [f"No verdict on {usable[0].title}: {usable[0].which_is_better}."]
     else:
         lines = ["No verdict: it needs an evaluation of every run, central or federated."]
-    notes = []
-    for run in runs:
-        if best := run.state.best:
-            notes.append(f"{run.name} returns its best round, {best.round} of {run.state.round}.")
-        if known and run.result_round in run.partial_evaluations(known[0].kind):
-            notes.append(f"The result of {run.name} is not from all its sites.")
-        for status in "left out", "dormant":
-            if sites := [site for site in run.sites() if run.status(site) == status]:
-                notes.append(f"{status.capitalize()} in {run.name}: {naming(sites)}.")
+    kind = known[0].kind if known else ""
+    notes = [note for run in runs for note in _notes(run, kind)]
     return "\n".join([*lines, " ".join(notes)]).strip()
+
+
+def _notes(run: StoredRun, kind: str) -> list[str]:
+    notes = []
+    for status in "left out", "dormant":
+        if sites := [site for site in run.sites() if run.status(site) == status]:
+            notes.append(f"{status.capitalize()} in {run.name}: {naming(sites)}.")
+    if not notes and run.result_round in run.partial_evaluations(kind):
+        notes.append(f"The result of {run.name} is not from all its sites.")
+    if best := run.state.best:
+        notes.append(f"{run.name} returns its best round, {best.round} of {run.state.round}.")
+    return notes
 
 
 def _winner(runs: list[StoredRun], metric: Metric) -> list[str]:
