@@ -14,7 +14,7 @@ from ._flower.site.store import SiteStore, StateDir
 from ._flower.wire import packets
 from ._flower.wire.compatibility import refuse_rewriters
 from ._site.pause import uncorrected
-from ._site.round import check_anchors
+from ._site.round import SiteOptions
 
 if TYPE_CHECKING:
     import torch
@@ -50,13 +50,11 @@ def correct_drift(
 
     refuse_rewriters()
     instruction = packets.from_content(packets.INSTRUCTION, message.content)
-    store = SiteStore(context, state_dir)
-    check_anchors(anchors, store)
+    store, options = SiteStore(context, state_dir), SiteOptions(anchors, send_raw_gradients)
+    options.check(store)
     own = OwnState(context, state_dir, instruction)
-    session = Session(
-        instruction, store, model, optimizer, anchors=anchors, send_raw_gradients=send_raw_gradients
-    )
-    with session.steps():
+    session = Session(instruction, store, options, model, optimizer)
+    with session.loop():
         yield Local(message, session, own)
 
 
@@ -68,7 +66,7 @@ class Local:
 
     @property
     def enrolling(self) -> bool:
-        """Whether this is the pass with the parameters held, which a loop may cut short."""
+        """Whether this is the pass that leaves the model still, which a loop may cut short."""
         return self._session.enrolling
 
     def reply(self, num_examples: int, metrics: Mapping[str, Any] | None = None) -> Message:
@@ -76,7 +74,7 @@ class Local:
 
         This stores ``context.state``, so write to that first.
         """
-        reply = self._session.finished(num_examples)
+        reply = self._session.reply(num_examples)
         if self._own.was_lost:  # the handler may have read it before the block put it back
             if not self.enrolling:
                 return Message(Error(0, self._own.sit_out()), reply_to=self._message)

@@ -14,7 +14,7 @@ class Corrected(Callback):  # type: ignore[misc]
 
     def before_step(self) -> None:
         tensors = list(self.model.state_dict(keep_vars=True).values())
-        gradients = correct_gradients([getattr(each, "grad", None) for each in tensors])
+        gradients = correct_gradients([getattr(tensor, "grad", None) for tensor in tensors])
         for tensor, gradient in zip(tensors, gradients, strict=True):
             if getattr(tensor, "requires_grad", False):
                 tensor.grad = gradient

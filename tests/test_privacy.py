@@ -360,7 +360,7 @@ def test_a_change_that_is_no_noise_is_not_refused(change, each_step, rate, caplo
         return model.state_dict()
 
     assert on_a_network(handle, rate).total("accepted") == 8
-    assert not [warning for warning in warnings_in(caplog) if "undoes" not in warning]
+    assert not warnings_in(caplog)
 
 
 @every_rate

@@ -1,18 +1,18 @@
 """What happens at each step of a Keras optimiser: record the gradient, then correct it.
 
 A compiled step is traced once, so all that changes between rounds is in the optimiser's variables.
-This file has all that rests on Keras's internals: `_backend_update_step`, which is the one place
-after accumulation, unscaling and clipping, and an optimiser's own lists of variables.
+Only this file uses Keras's internals: an optimiser's lists of variables, and its method
+`_backend_update_step`, the one place that comes after accumulation, unscaling and clipping.
 """
 
 import math
 import secrets
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Protocol
 
 import keras
@@ -29,12 +29,12 @@ Tensor = Any
 Variable = Any
 
 PREFIX = "scaffold_"  # of our variables' names
-# Adam and its kin each have one of these settings, and SGD has none.
+# Each optimiser that scales a weight's step, as Adam does, has one of these settings.
 _ADAPTIVE = "beta_2", "epsilon", "epsilon_2", "initial_accumulator_value"
 
 
 class Round(Protocol):
-    """What a round under the mod is told by the optimisers in its handler."""
+    """A round under the mod, which the optimisers in its handler report to."""
 
     def built(self, corrector: "Corrector") -> None: ...
 
@@ -46,19 +46,25 @@ built: "weakref.WeakSet[Corrector]" = weakref.WeakSet()
 current_round: ContextVar[Round | None] = ContextVar("round", default=None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recorded:
-    """What an optimiser has recorded in one round, for each of its variables in order."""
+    """What has been recorded of one variable in one round."""
 
+    variable: Variable
     steps: int
-    guard_factors: float  # Σ t
-    sums: list[NDArray]  # Σ γ
-    starts: list[NDArray]  # the `sampled` weights before the first step
-    ranges: list[WeightRange]
+    total: NDArray  # Σ γ
+    starts: list[NDArray]  # for each optimiser, the `sampled` weights before its first step
+    range: WeightRange
+
+    def add(self, other: "Recorded") -> None:
+        """Take in what a second optimiser of the variable has recorded."""
+        self.steps, self.total = self.steps + other.steps, self.total + other.total
+        self.starts += other.starts
+        self.range = other.range.including(self.range.lowest, self.range.highest)
 
 
 class Corrector:
-    """Turns each gradient γ into γ + t·(c − c_i). All gradients are joined in one vector."""
+    """Turns each gradient γ into γ + guard_factor·(c − c_i), with all of them in one vector."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         strategy = getattr(optimizer, "_distribution_strategy", None)
@@ -69,7 +75,7 @@ class Corrector:
         self.variables: list[Variable] = []  # of the model
         self.foreign_step = _foreign_step(optimizer)
         self.draws_random_numbers = False  # known once a step has been taken or traced
-        self._monitor: StepMonitor | None = None
+        self._monitor = StepMonitor(optimizer) if self.foreign_step else None
         self._has_stepped = self._calls_were_watched = False
         self.is_adaptive = any(hasattr(optimizer, setting) for setting in _ADAPTIVE)
         self._optimizer, self._round_mark = optimizer, 0.0
@@ -88,51 +94,45 @@ class Corrector:
             self._add_state(variables)
 
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        """Around a step: note where the variables start, and where they end."""
+        """Take a step, and sample the variables before and after it."""
         if round := current_round.get():
             round.applying()
         if trainable_variables is not None and not self._optimizer.built:
             self.build(trainable_variables := list(trainable_variables))
-        if not self.variables or all(each is None for each in grads):
+        if not self.variables or all(gradient is None for gradient in grads):
             self._apply(grads, trainable_variables)
             return
-        given = trainable_variables or self._optimizer._trainable_variables
         # A missing gradient is a zero gradient, which still needs its correction.
-        grads, idle = list(grads), []
-        for index, variable in enumerate(given):
-            if grads[index] is None and (place := self._place_of(variable)) is not None:
+        grads, idle, optimizer = list(grads), [], self._optimizer
+        for index, variable in enumerate(trainable_variables or optimizer._trainable_variables):
+            if grads[index] is None and (span := self._spans.get(optimizer._var_key(variable))):
                 grads[index] = ops.zeros(variable.shape, dtype_of(variable))
-                is_corrected = ops.any(
-                    self._counts * self._correction[slice(*self._spans[place])] != 0
-                )
-                idle += [(is_corrected, each, each * 1) for each in self._with_slots(variable)]
+                is_corrected = ops.any(self._counting * self._correction[span] != 0)
+                idle += [(is_corrected, slot, slot * 1) for slot in self._with_slots(variable)]
         before_step = self._samples()
         self._watched_apply(grads, trainable_variables)
         # With no correction, Keras would have left such a variable alone.
-        for is_corrected, each, before in idle:
-            each.assign(ops.where(is_corrected, ops.convert_to_tensor(each), before))
+        for is_corrected, slot, before in idle:
+            slot.assign(ops.where(is_corrected, ops.convert_to_tensor(slot), before))
         self._extend_ranges(before_step, self._samples())
 
     def step(self, grads: Sequence[Tensor], variables: Sequence[Variable], rate: Any) -> None:
-        key = self._optimizer._var_key
-        by_variable = dict(zip(map(key, variables), grads, strict=True))
-        if len(by_variable) != len(self.variables):
+        by_key = dict(zip(map(self._optimizer._var_key, variables), grads, strict=True))
+        if len(by_key) != len(self.variables):
             raise ScaffoldError(
                 "The optimiser steps only some of the variables that it was built for. After "
                 "freezing a layer, compile the model again with a new corrected(optimizer)."
             )
-        draw = self._joined([by_variable[key(each)] for each in self.variables])
-        # t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 without the guard, or 0 outside a round.
-        counts = self._counts * 1
-        guard_factor = counts * ops.clip(
-            ops.sum(draw * self._bearing.value) + self._unguarded, 0, 1
-        )
-        self._sums.assign_add(counts * draw)
-        self._totals.assign_add(ops.stack([counts, guard_factor]))
+        draw, counting = self._joined([by_key[key] for key in self._spans]), self._counting * 1
+        # The guard's factor is clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 without it. Outside a round: 0.
+        agreement = ops.sum(draw * self._scaled_control.value) + self._unguarded
+        guard_factor = counting * ops.clip(agreement, 0, 1)
+        self._sums.assign_add(counting * draw)
+        self._totals.assign_add(ops.stack([counting, guard_factor]))
         joined = draw + guard_factor * self._correction.value
         corrected = [
-            ops.cast(ops.reshape(joined[start:end], each.shape), dtype_of(each))
-            for (start, end), each in zip(self._spans, self.variables, strict=True)
+            ops.cast(ops.reshape(joined[span], variable.shape), dtype_of(variable))
+            for span, variable in zip(self._spans.values(), self.variables, strict=True)
         ]
         self._has_stepped = True
         if self._monitor:
@@ -140,15 +140,13 @@ class Corrector:
         self._update(corrected, self.variables, rate)
 
     def _watched_apply(self, grads: Sequence[Tensor], variables: Any) -> None:
-        """The optimiser's own `apply`, with a monitor if it is foreign."""
-        if not self.foreign_step:
+        """The optimiser's own `apply`. If that is not Keras's, watch it for random numbers."""
+        monitor, self._has_stepped = self._monitor, False
+        with (
+            monitor.watching_calls() if monitor and not self._calls_were_watched else nullcontext()
+        ):
             self._apply(grads, variables)
-            return
-        monitor = self._monitor = self._monitor or StepMonitor(self._optimizer)
-        is_first, self._has_stepped = not self._calls_were_watched, False
-        with monitor.watching_calls() if is_first else nullcontext():
-            self._apply(grads, variables)
-        if self._has_stepped:  # and has not only accumulated
+        if monitor and self._has_stepped:  # and has not only accumulated
             self._calls_were_watched = True
             self.draws_random_numbers |= monitor.saw_random_numbers
 
@@ -166,65 +164,61 @@ class Corrector:
     # For the round, on the host.
 
     def load(self, correction: Correction, names: list[str]) -> None:
-        """Start a round in which the variables stand for these arrays."""
+        """Start a round in which the variables are the arrays of these names."""
         corrections = [correction.of(k) if k in correction.control else None for k in names]
-        bearing = self._flat(list(map(correction.guarded_by, names)))
         size = correction.squared_control(names)
         self._correction.assign(self._flat(corrections))
-        self._bearing.assign(bearing / (size or 1.0))
+        self._scaled_control.assign(self._flat(map(correction.guarded_by, names)) / (size or 1.0))
         self._unguarded.assign(float(not size))
-        for each in self._sums, self._totals, self._ranges, self._has_started:
-            each.assign(np.zeros(each.shape, self._dtype))
+        for variable in self._sums, self._totals, self._ranges, self._has_started:
+            variable.assign(np.zeros(variable.shape, self._dtype))
         self._round_mark = float(1 + secrets.randbits(23))
         self._mark.assign(self._round_mark)
 
     def count_steps(self, on: bool) -> None:
-        self._counts.assign(float(on))
+        self._counting.assign(float(on))
 
-    def recorded(self) -> Recorded | None:
-        """What the round has recorded, if the optimiser has stepped in it."""
+    def totals(self) -> tuple[int, float]:
+        """The number of steps in this round, and the sum of their guard factors."""
         if values_of(self._mark) != self._round_mark:
             raise ScaffoldError(
                 "The handler overwrote the optimiser's variables that hold this round's "
                 'correction. Restore only those whose name does not start with "scaffold".'
             )
         steps, guard_factors = values_of(self._totals).tolist()
-        if not steps:
-            return None
-        sums = np.split(values_of(self._sums), self._ends[:-1])
-        shaped = [
-            total.reshape(each.shape) for total, each in zip(sums, self.variables, strict=True)
-        ]
+        return round(steps), guard_factors
+
+    def recorded(self) -> Iterator[Recorded]:
+        optimizer, (steps, _), sums = self._optimizer, self.totals(), values_of(self._sums)
         ends = list(accumulate(map(len, self._places)))
         tables = np.split(values_of(self._ranges).astype(float), ends[:-1], axis=1)
-        ranges = [WeightRange(*table[1:]) for table in tables]
-        if self._optimizer.use_ema:  # Keras's own average lasts as long as the optimiser
-            averages = self._optimizer._model_variables_moving_average
-            for index, variable in enumerate(self.variables):
-                average = averages[self._optimizer._get_variable_index(variable)]
-                ranges[index] = ranges[index].including(sampled(values_of(average)))
-        return Recorded(round(steps), guard_factors, shaped, [table[0] for table in tables], ranges)
+        for variable, span, table in zip(self.variables, self._spans.values(), tables, strict=True):
+            found = WeightRange(*table[1:])
+            if optimizer.use_ema:  # Keras's own average lasts as long as the optimiser
+                index = optimizer._get_variable_index(variable)
+                average = optimizer._model_variables_moving_average[index]
+                found = found.including(sampled(values_of(average)))
+            yield Recorded(variable, steps, sums[span].reshape(variable.shape), [table[0]], found)
 
     def _add_state(self, variables: Sequence[Variable]) -> None:
         self.variables = [v for v in variables if not getattr(v, "overwrite_with_gradient", False)]
         if not self.variables:
             return
-        sizes = [math.prod(each.shape) for each in self.variables]
-        self._ends = list(accumulate(sizes))
+        sizes = [math.prod(variable.shape) for variable in self.variables]
+        spans = starmap(slice, pairwise([0, *accumulate(sizes)]))  # in the joined vector
+        self._spans = dict(zip(map(self._optimizer._var_key, self.variables), spans, strict=True))
         self._places = [sample_places(size, SAMPLES) for size in sizes]
-        self._spans = list(pairwise([0, *self._ends]))
-        is_wide = any(dtype_of(each) == "float64" for each in self.variables)
-        self._dtype = "float64" if is_wide else "float32"
+        self._dtype = "float64" if "float64" in map(dtype_of, self.variables) else "float32"
 
         def add(name: str, *shape: int) -> Variable:
             return self._optimizer.add_variable(shape, dtype=self._dtype, name=PREFIX + name)
 
         self._correction = add("correction", sum(sizes))  # c − c_i
-        self._bearing = add("bearing", sum(sizes))  # c_i / ‖c_i‖²
+        self._scaled_control = add("scaled_control", sum(sizes))  # c_i / ‖c_i‖²
         self._unguarded = add("unguarded")
-        self._counts = add("counts")  # 1 in a round, and 0 outside it or in `uncorrected()`
+        self._counting = add("counting")  # 1 in a round, and 0 outside it or in `uncorrected()`
         self._sums = add("sums", sum(sizes))
-        self._totals = add("totals", 2)  # K and Σ t
+        self._totals = add("totals", 2)
         # The sampled weights: where they started, and then the four fields of a `WeightRange`.
         self._ranges = add("ranges", 5, sum(map(len, self._places)))
         self._has_started = add("has_started")
@@ -234,32 +228,26 @@ class Corrector:
             with _outside_the_graph():
                 round.built(self)
 
-    def _place_of(self, variable: Variable) -> int | None:
-        key = self._optimizer._var_key
-        return next(
-            (k for k, each in enumerate(self.variables) if key(each) == key(variable)), None
-        )
-
     def _with_slots(self, variable: Variable) -> list[Variable]:
-        """A variable, with its moments. An optimiser has a list of each kind, in the same order."""
+        """A variable and its moments. An optimiser has a list of each kind, in the same order."""
         optimizer = self._optimizer
         index, count = optimizer._get_variable_index(variable), len(optimizer._trainable_variables)
-        lists = (each for name, each in vars(optimizer).items() if "moving_average" not in name)
-        found = (each[index] for each in lists if isinstance(each, list) and len(each) == count)
-        return [each for each in found if hasattr(each, "assign")]
+        values = (value for name, value in vars(optimizer).items() if "moving_average" not in name)
+        slots = (kind[index] for kind in values if isinstance(kind, list) and len(kind) == count)
+        return [slot for slot in slots if hasattr(slot, "assign")]
 
     def _samples(self) -> Tensor:
         pairs = zip(self.variables, self._places, strict=True)
-        return self._joined([ops.take(ops.reshape(each, (-1,)), places) for each, places in pairs])
+        return self._joined([ops.take(ops.reshape(v, (-1,)), places) for v, places in pairs])
 
     def _joined(self, tensors: list[Tensor]) -> Tensor:
-        flat = [ops.cast(ops.reshape(each, (-1,)), self._dtype) for each in tensors]
+        flat = [ops.cast(ops.reshape(tensor, (-1,)), self._dtype) for tensor in tensors]
         return ops.stop_gradient(ops.concatenate(flat))
 
-    def _flat(self, arrays: list[NDArray | None]) -> NDArray:
-        flat = np.zeros(self._ends[-1], self._dtype)
-        for piece, array in zip(np.split(flat, self._ends[:-1]), arrays, strict=True):
-            piece[:] = 0 if array is None else array.reshape(-1)
+    def _flat(self, arrays: Iterable[NDArray | None]) -> NDArray:
+        flat = np.zeros(self._sums.shape, self._dtype)
+        for span, array in zip(self._spans.values(), arrays, strict=True):
+            flat[span] = 0 if array is None else array.reshape(-1)
         return flat
 
 

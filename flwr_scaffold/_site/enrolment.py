@@ -6,12 +6,12 @@ from .._core.errors import ScaffoldError
 from .._core.layout import Layout
 from .._core.messages import EnrolInstruction, EnrolReply
 from .._core.storage import digest
-from .round import start_trace
-from .state import AnchorSummary, SiteState, Store, load_state, save_state
+from .round import SiteOptions
+from .state import AnchorSummary, Store, load_state, save_state
 
 
 def check_mode(*, server: bool, site: bool) -> None:
-    """Both sides aggregate securely, or neither does."""
+    """Raise unless both sides aggregate securely, or neither does."""
     if server and not site:
         raise ScaffoldError(
             "The server aggregates securely, and this site does not. Give its ClientApp "
@@ -25,45 +25,37 @@ def check_mode(*, server: bool, site: bool) -> None:
 
 
 def without_control(
-    instruction: EnrolInstruction, store: Store, layout: Layout | None, *, whole_model: bool
+    instruction: EnrolInstruction, store: Store, layout: Layout | None, whole_model: bool
 ) -> EnrolReply:
-    """Say who this is, and which control it holds. A new site gets one from its first round."""
+    """A reply that says which site this is, and which control it holds, if any."""
     state = load_state(store)
     return EnrolReply(
         request_id=instruction.request_id,
         site=store.site,
         version=digest(state.control) if state else "",
-        previous_version=state._previous if state else "",
+        previous_version=state._metadata.previous if state else "",
         stored=True,
         layout=layout,
         whole_model=whole_model,
     )
 
 
-def with_control(
+def add_control(
     reply: EnrolReply,
     instruction: EnrolInstruction,
     store: Store,
-    *,
+    options: SiteOptions,
     start: Arrays,
     gradient: Arrays,
     steps: int,
-    anchors: str,
-) -> EnrolReply:
-    """Add a first control: the gradient at `start`, or zeros if there is none."""
-    delta = codec.encode(gradient, instruction.bits, f"{instruction.seed}/{store.site}")
-    control = codec.decode(delta, instruction.bits, start) or zero_control(start)
-    kept = False
+) -> None:
+    """Give the reply a first control: the gradient at `start`, or zeros if that is empty."""
+    reply.delta = codec.encode(gradient, instruction.bits, f"{instruction.seed}/{store.site}")
+    control = codec.decode(reply.delta, instruction.bits, start) or zero_control(start)
+    reply.stored = False
     if not reply.version:  # a site that has state keeps its control and its anchors (L4)
-        if trace := start_trace(store, anchors, start, steps, None):
+        if trace := options.new_trace(store, start, steps):
             trace.mark_start(start, control)
-        state = SiteState(
-            control=control,
-            round=0,
-            steps=steps,
-            _anchors=AnchorSummary({} if anchors == "off" else start),
-            _trace=trace,
-        )
-        kept = save_state(store, state)
-    changes = {"init": instruction.init, "delta": delta, "version": digest(control), "stored": kept}
-    return reply.model_copy(update=changes)
+        anchors = AnchorSummary(start if options.anchors != "off" else {})
+        reply.stored = save_state(store, control, anchors, trace, round=0, steps=steps)
+    reply.init, reply.version = instruction.init, digest(control)

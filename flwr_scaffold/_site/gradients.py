@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core.algorithm import Arrays, NDArray, zero_control
 from .._core.errors import ScaffoldError
-from . import notices, trees
+from . import advice, trees
 from .training import Correction, LocalResult
 
 _NO_GRADIENT = "correct_gradients was given no gradient. Call it after the backward pass."
@@ -27,15 +27,15 @@ class OnHost:
             ) from error
 
     def beside(self, array: NDArray, gradient: Any) -> Any:
-        """One of our arrays, where it can meet the gradient."""
+        """One of our arrays, in the gradient's library and on its device."""
         return array
 
     def guard_factor(self, pairs: list[tuple[Any, Any]], size: float) -> Any:
-        """The guard's t, from each array's γ and c_i, and from ‖c_i‖²."""
+        """The guard's factor, from each array's γ and c_i, and from ‖c_i‖²."""
         return min(max(sum(float(np.vdot(*pair)) for pair in pairs) / size, 0.0), 1.0)
 
     def add(self, gradient: Any, guard_factor: Any, correction: Any) -> Any:
-        """γ + t·(c − c_i), as the gradient's own kind of array."""
+        """The corrected gradient, as the gradient's own kind of array."""
         return gradient + (guard_factor * correction).astype(np.asarray(gradient).dtype)
 
     def zeros(self, name: str, model: Arrays, example: Any) -> Any:
@@ -48,7 +48,7 @@ class OnHost:
 
 
 class GradientCorrector:
-    """Records each step's gradients γ, and returns γ + t·(c − c_i). Without the guard, t is 1."""
+    """Records each step's gradients γ, and returns γ + guard_factor·(c − c_i)."""
 
     why_no_step = None
 
@@ -56,11 +56,11 @@ class GradientCorrector:
         self._correction, self._library_of = correction, library_of
         self._library, self._steps = OnHost(), 0
         self._names: dict[tuple[Any, ...], dict[trees.Path, str]] = {}  # for each form of tree
-        self._corrections: dict[str, Any] = {}  # c − c_i, beside each array's gradient
+        self._corrections: dict[str, Any] = {}  # c − c_i, in the gradients' library
         self._controls: dict[str, Any] = {}  # c_i likewise, under the guard
         self._sums: dict[str, Any] = {}
         self._counts: Counter[str] = Counter()  # of the steps that named an array, even with None
-        self._company: dict[str, int] = {}  # for each array, which ones its steps have named
+        self._steps_with: dict[str, int] = {}  # by array: a hash of the names in its first step
         self._guard_factors: list[Any] = []
 
     @property
@@ -70,7 +70,7 @@ class GradientCorrector:
     def __call__(self, tree: Any) -> Any:
         leaves: dict[trees.Path, Any] = {}
         trees.map_leaves(leaves.setdefault, tree)
-        example = next((each for each in leaves.values() if each is not None), None)
+        example = next((leaf for leaf in leaves.values() if leaf is not None), None)
         if not self._sums:
             self._library = self._library_of(example)
         library, correction, names = self._library, self._correction, self._match(leaves)
@@ -96,23 +96,22 @@ class GradientCorrector:
             raise ScaffoldError(_NO_GRADIENT)
         sums = {name: self._library.to_numpy(total) for name, total in self._sums.items()}
         for name in self._corrections:
-            # It has had no gradient, and has moved by its correction alone. Otherwise it rests.
+            # An array that had no gradient counts as trained if its correction has moved it.
             if name not in sums and not np.array_equal(returned[name], model[name]):
                 sums |= zero_control({name: model[name]})
         for name, total in sums.items():
             total /= self._counts[name]
+        guard_factor = sum(map(float, self._guard_factors)) / self._steps
         return LocalResult(
             steps=max(self._counts.values()),
             mean_gradient=sums if correction.enabled else {},
             start={name: model[name] for name in sums},
             end={name: returned[name] for name in sums},
-            guard_factor=sum(map(float, self._guard_factors)) / self._steps
-            if correction.guard
-            else None,
+            guard_factor=guard_factor if correction.guard else None,
         )
 
     def _match(self, leaves: dict[trees.Path, Any]) -> dict[trees.Path, str]:
-        shapes = {k: None if each is None else tuple(np.shape(each)) for k, each in leaves.items()}
+        shapes = {k: None if leaf is None else tuple(np.shape(leaf)) for k, leaf in leaves.items()}
         if (form := tuple(shapes.items())) not in self._names:
             self._names[form] = trees.match(shapes, self._correction.model) if shapes else {}
         if not self._names[form]:
@@ -130,10 +129,10 @@ class GradientCorrector:
                 if (control := correction.guarded_by(name)) is not None:
                     self._controls[name] = library.beside(control, draw)
             self._sums[name] += draw
-        company = hash(frozenset(names))
+        together = hash(frozenset(names))
         for name in names:
-            if self._company.setdefault(name, company) != company:
-                correction.note(notices.OMITTED)
+            if self._steps_with.setdefault(name, together) != together:
+                correction.warn(advice.OMITTED)
         self._counts.update(names)
         self._steps += 1
 
@@ -141,8 +140,6 @@ class GradientCorrector:
         if not self._correction.guard:
             return 1.0
         size = self._correction.squared_control(names)
-        pairs = [
-            (draws[name], control) for name, control in self._controls.items() if name in draws
-        ]
+        pairs = [(draws[name], c_i) for name, c_i in self._controls.items() if name in draws]
         self._guard_factors.append(self._library.guard_factor(pairs, size) if size else 1.0)
         return self._guard_factors[-1]

@@ -1,4 +1,4 @@
-"""Doing something once a module is there, without being the one who imports it."""
+"""Running an action when the user imports a module, which we must not import ourselves."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ class _Finder:
         if name != self._module:
             return None
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
         if spec and spec.loader:
             load = spec.loader.exec_module
 

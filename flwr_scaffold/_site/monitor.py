@@ -41,7 +41,7 @@ class StepMonitor:
     @contextmanager
     def watching_calls(self) -> Iterator[None]:
         """A block in which this thread's calls are watched. That is slow, so do it for one step."""
-        # A running profiler could not be put back in its place. A tracer can.
+        # A profiler that is running could not be put back, so then use a tracer.
         is_profiling = sys.getprofile() is not None
         install: Any = sys.settrace if is_profiling else sys.setprofile
         previous = sys.gettrace() if is_profiling else None

@@ -34,6 +34,10 @@ def sampled(array: NDArray) -> NDArray:
     return sample(array, SAMPLES).astype(float)
 
 
+def has_diverged(weights: NDArray) -> bool:
+    return not (np.abs(weights) < 1e19).all()
+
+
 @dataclass(frozen=True)
 class WeightRange:
     """Where the `sampled` weights of one array went during a round's steps."""
@@ -43,22 +47,20 @@ class WeightRange:
     longest_step: NDArray
     last: NDArray  # where the last step left them
 
-    def including(self, weights: NDArray) -> "WeightRange":
-        lowest, highest = np.minimum(self.lowest, weights), np.maximum(self.highest, weights)
-        return WeightRange(lowest, highest, self.longest_step, self.last)
+    def including(self, *weights: NDArray) -> "WeightRange":
+        rows = np.stack(np.broadcast_arrays(self.lowest, self.highest, *weights))
+        return WeightRange(rows.min(0), rows.max(0), self.longest_step, self.last)
 
     def holds(self, returned: NDArray) -> bool:
         """Whether the returned array shows no noise.
 
         An average, an earlier model, a mask and a shrinkage all stay between zero and the steps.
-        A rounding, a clamp and a common factor may not, and each is known by a test of its own.
+        A rounding, a clamp and a common factor may not, so each of those has a test of its own.
         """
-        if not (np.abs(self.last) < 1e19).all():  # the server will say that training has diverged
+        if has_diverged(self.last):  # the server will say so
             return True
         weights, margin = sampled(returned), step_margin(self.longest_step)
-        nearest = weights.clip(
-            np.minimum(self.lowest, 0) - margin, np.maximum(self.highest, 0) + margin
-        )
+        nearest = weights.clip(self.lowest.clip(max=0) - margin, self.highest.clip(min=0) + margin)
         if np.array_equal(weights, nearest):
             return True
         is_outside = np.abs(weights - nearest) > ROUNDING * float(np.abs(returned).max())

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 # Not a ContextVar: on a GPU, a step inside `backward` runs in a thread of autograd's.
 _paused: list[int] = []
 blocks_begun: Counter[int] = Counter()  # by thread
-listeners: list[Callable[[], None]] = []  # told of each change, as a compiled step cannot ask
+listeners: list[Callable[[], None]] = []  # called at each change, for compiled Keras steps
 
 
 @contextmanager

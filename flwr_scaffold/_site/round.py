@@ -1,6 +1,7 @@
 """A site's round: from the instruction to the correction, and from the training to the reply."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,38 +27,57 @@ from .trace import Trace
 from .training import Correction, LocalResult
 
 
+@dataclass(frozen=True)
+class SiteOptions:
+    """The options that every kind of site has."""
+
+    anchors: str
+    send_raw_gradients: bool
+
+    def check(self, store: Store | None = None) -> None:
+        if self.anchors not in ("full", "summary", "off"):
+            raise ValueError(f'anchors must be "full", "summary" or "off", not {self.anchors!r}.')
+        if self.anchors == "full" and store and not store.folder:
+            raise ValueError('anchors="full" writes every step to disk. Give the site a state_dir.')
+
+    def new_trace(self, store: Store, trained: Arrays, steps: int) -> Trace | None:
+        """A place for each step's anchor and draw, if the site has anchors="full"."""
+        if self.anchors != "full" or not store.folder:
+            return None
+        size = 2 * sum(array.size * max(array.itemsize, 4) for array in trained.values())
+        return Trace.create(store.folder, steps, size)
+
+
 class SiteRound:
-    """One instruction at a site: `correction` for the local steps, and then their `reply`."""
+    """One instruction at a site: the `correction` for its local steps, and then their `reply`."""
 
     def __init__(
-        self,
-        instruction: TrainInstruction,
-        store: Store,
-        anchors: str,
-        steps: int | None,
-        *,
-        send_raw_gradients: bool,
+        self, instruction: TrainInstruction, store: Store, options: SiteOptions, steps: int = 0
     ) -> None:
         """`steps` is K, if it is known ahead."""
         self._instruction, self._store = instruction, store
         x, controls = instruction.model, instruction.controls
-        _check_model(instruction)
+        if digest(x) != instruction.model_digest:
+            raise ScaffoldError(
+                "A subclass or a mod changed the model in the message. All sites must start from "
+                "the server's: change the arrays before you pass them to super()."
+            )
         state = load_state(store) if controls else None
         # c_i is the control that the server has counted, which the site may no longer hold.
         self._source, control = _choose_control(instruction, state)
-        self._lag = _lag(state, x) if self._source == "own" and anchors != "off" else None
-        # Every local step adds c − c_i to its gradient.
-        mean = instruction.decoded_control()
+        keeps_anchors = controls and options.anchors != "off"
+        self._lag = _lag(state, x) if self._source == "own" and keeps_anchors else None
+        c, steps = instruction.decoded_control(), steps or (state.steps if state else 1)
         self.correction = Correction(
             model=x,
-            global_control=mean,
+            global_control=c,
             control=control,
             enabled=controls,
             guard=instruction.guard,
-            refuses_noise=controls and not send_raw_gradients,
-            last_returned=state._returned if state else {},
-            keeps_anchors=controls and anchors != "off",
-            trace=start_trace(store, anchors, mean or x, steps, state) if controls else None,
+            refuses_noise=controls and not options.send_raw_gradients,
+            last_returned=state._metadata.returned if state else {},
+            keeps_anchors=keeps_anchors,
+            trace=options.new_trace(store, c or x, steps) if controls else None,
         )
 
     def reply(self, training: LocalResult) -> TrainReply:
@@ -76,18 +96,18 @@ class SiteRound:
         sent = codec.encode(delta, bits, f"{seed}/delta")
         control = next_control(old, codec.decode(sent, bits, correction.model))
         control |= untrained_part(correction.control, gradient, instruction.forget)
-        state = SiteState(
-            control=control,
+        stored = not control or save_state(
+            self._store,
+            control,
+            training.anchors,
+            correction.trace,
             round=instruction.round,
             steps=training.steps,
             displacement_gap=gap,
             rounding=codec.step_norm(sent, bits, correction.model),
-            _anchors=training.anchors,
-            _trace=correction.trace,
-            _previous=instruction.version,
-            _returned=training.returned_samples(),
+            previous=instruction.version,
+            returned=training.returned_samples(),
         )
-        stored = not control or save_state(self._store, state)
         # y − x is sent only where the server cannot derive it from the controls.
         moves = {
             name: np.asarray(widen(y) - training.start[name])
@@ -116,38 +136,12 @@ class SiteRound:
             site=self._store.site,
             source=self._source,
             version=digest(control),
-            warnings=self.correction.notices[:MOST_WARNINGS],
-            infos=self.correction.remarks[:MOST_WARNINGS],
+            warnings=self.correction.warnings[:MOST_WARNINGS],
+            infos=self.correction.infos[:MOST_WARNINGS],
             **fields,
         )
         reply.checksum = reply.compute_checksum()
         return reply
-
-
-def check_anchors(anchors: str, store: Store | None = None) -> None:
-    if anchors not in ("full", "summary", "off"):
-        raise ValueError(f'anchors must be "full", "summary" or "off", not {anchors!r}.')
-    if anchors == "full" and store and not store.folder:
-        raise ValueError('anchors="full" writes every step to disk. Give the site a state_dir.')
-
-
-def start_trace(
-    store: Store, anchors: str, trained: Arrays, steps: int | None, state: SiteState | None
-) -> Trace | None:
-    """A place for each step's anchor and draw, if the site has anchors="full"."""
-    if anchors != "full" or not store.folder:
-        return None
-    size = 2 * sum(array.size * max(array.itemsize, 4) for array in trained.values())
-    expected = steps or (state.steps if state else 1)  # an unseen loop is like the last
-    return Trace.create(store.folder, expected, size)
-
-
-def _check_model(instruction: TrainInstruction) -> None:
-    if digest(instruction.model) != instruction.model_digest:
-        raise ScaffoldError(
-            "A subclass or a mod changed the model in the message. All sites must start from the "
-            "server's: change the arrays before you pass them to super()."
-        )
 
 
 def _choose_control(
@@ -167,18 +161,18 @@ def _lag(state: SiteState | None, model: Arrays) -> float | None:
 
 
 def _derivable(
-    training: LocalResult, old: Arrays, mean: Arrays
+    training: LocalResult, old: Arrays, c: Arrays
 ) -> tuple[dict[str, float], float | None]:
-    """Kη for each move that the server can derive, and the displacement formula's distance.
+    """Kη for each array whose y − x follows from the controls, and the `displacement_gap`.
 
-    The identity is checked, not assumed: a schedule or a hand-made update breaks it.
+    That holds after plain SGD. It is checked here, since a schedule or a clamp breaks it.
     """
     step_sums, gaps = {}, []
     for name, step_sum in training.step_sums.items():
         start, end, new = training.start[name], training.end[name], training.mean_gradient[name]
-        c = mean[name] if name in mean else zero_control({name: new})[name]
+        mean = c[name] if name in c else zero_control({name: new})[name]
         errors = weights = gradients = 0.0
-        for x, y, after, before, global_control in in_blocks(start, end, new, old[name], c):
+        for x, y, after, before, global_control in in_blocks(start, end, new, old[name], mean):
             error = sgd_move(after - before, after, global_control, step_sum, training.guard_factor)
             x, move = widen(x), widen(y) - x
             errors += squared_norm([np.subtract(error, move, out=error)])

@@ -3,15 +3,14 @@
 It need not be reliable: the server has the control, and repairs a site that loses it.
 """
 
-import json
-import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from pydantic import BaseModel
 
 from .._core.algorithm import Arrays, NDArray, in_blocks, squared_norm
 from .._core.errors import ScaffoldError, logger
@@ -31,11 +30,26 @@ class Store(Protocol):
 
 @dataclass(frozen=True)
 class AnchorSummary:
-    """The mean anchor ᾱ = start + offset, kept in two parts for precision, and their spread."""
+    """The anchors' spread, and their mean ᾱ = start + offset, in two parts for precision."""
 
     start: Arrays = field(default_factory=dict)
     offset: Arrays = field(default_factory=dict)
     spread: float = 0.0
+
+
+class StateMetadata(BaseModel, ser_json_inf_nan="constants"):
+    """What is stored beside the arrays of a `SiteState`."""
+
+    round: int
+    steps: int
+    spread: float
+    displacement_gap: float | None = None
+    rounding: float = 0.0
+    order: list[str] = []  # of the control's arrays
+    trace: str | None = None  # the name of its folder
+    aliases: dict[str, str] = {}
+    previous: str = ""  # the version of the control that this one has replaced
+    returned: dict[str, list[float]] = {}  # a few of the weights that the site returned
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,17 +63,13 @@ class SiteState:
     rounding: float = 0.0  # the most that `bits` can have moved c_i from the mean of its draws
     _anchors: AnchorSummary
     _trace: Trace | None
-    _previous: str = ""  # the version of the control that this one has replaced
-    _returned: dict[str, list[float]] = field(default_factory=dict)  # a few of the weights sent
+    _metadata: StateMetadata
 
     @cached_property
     def mean_anchor(self) -> Arrays:
         """ᾱ. It is empty with anchors="off"."""
         start, offset = self._anchors.start, self._anchors.offset
-        return {
-            name: np.asarray(each.astype(float) + offset.get(name, 0))
-            for name, each in start.items()
-        }
+        return {k: np.asarray(x.astype(float) + offset.get(k, 0)) for k, x in start.items()}
 
     @property
     def spread(self) -> float:
@@ -73,7 +83,7 @@ class SiteState:
                 'The site keeps no anchors. Train with anchors="summary", and give a large model '
                 "a state_dir."
             )
-        offset = self._anchors.offset or {name: np.zeros_like(each) for name, each in start.items()}
+        offset = self._anchors.offset or {name: np.zeros_like(x) for name, x in start.items()}
         return self.spread + squared_norm(
             origin - x + step
             for name in start
@@ -92,49 +102,32 @@ def load_state(store: Store) -> SiteState | None:
     try:
         if not (stored := store.read("state")):
             return None
-        groups, metadata = stored[0], json.loads(stored[1])
-        start = groups.get("start") or groups.get("mean", {})  # format 1 has ᾱ itself
-        control, trace = groups["control"], None
-        if metadata["trace"] and store.folder:
-            trace = Trace(store.folder / metadata["trace"], metadata.get("aliases", {}))
-        return SiteState(
-            control={name: control[name] for name in metadata.get("order", control)},
-            round=metadata["round"],
-            steps=metadata["steps"],
-            displacement_gap=metadata["displacement_gap"],
-            rounding=metadata.get("rounding", 0.0),
-            _anchors=AnchorSummary(start, groups.get("offset", {}), metadata["spread"]),
-            _trace=trace,
-            _previous=metadata.get("previous", ""),
-            _returned=metadata.get("returned", {}),
-        )
-    except (ScaffoldError, KeyError, TypeError, ValueError) as error:
+        groups, metadata = stored[0], StateMetadata.model_validate_json(stored[1])
+        control = {name: groups["control"][name] for name in metadata.order or groups["control"]}
+    except (ScaffoldError, KeyError, ValueError) as error:
         logger.warning("Site %r cannot read its state, and will be repaired: %s", store.site, error)
         return None
+    start = groups.get("start") or groups.get("mean", {})  # format 1 has ᾱ itself
+    anchors = AnchorSummary(start, groups.get("offset", {}), metadata.spread)
+    folder = store.folder / metadata.trace if store.folder and metadata.trace else None
+    public = metadata.model_dump(include={"round", "steps", "displacement_gap", "rounding"})
+    trace = Trace(folder, metadata.aliases) if folder else None
+    return SiteState(control=control, **public, _anchors=anchors, _trace=trace, _metadata=metadata)
 
 
-def save_state(store: Store, state: SiteState) -> bool:
-    """Store the state in place of the last one. Return whether that was possible."""
-    anchors, trace = state._anchors, state._trace
-    metadata = {
-        "round": state.round,
-        "steps": state.steps,
-        "spread": state.spread,
-        "displacement_gap": state.displacement_gap,
-        "rounding": state.rounding,
-        "order": list(state.control),
-        "trace": trace and trace.folder.name,
-        "aliases": trace.aliases if trace else {},
-        "previous": state._previous,
-        "returned": state._returned,
-    }
-    groups = {"control": state.control, "start": anchors.start, "offset": anchors.offset}
+def save_state(
+    store: Store, control: Arrays, anchors: AnchorSummary, trace: Trace | None, **fields: Any
+) -> bool:
+    """Store a state in place of the last one. Return whether that was possible."""
+    metadata = StateMetadata(**fields, spread=anchors.spread, order=list(control))
+    if trace:
+        metadata.trace, metadata.aliases = trace.folder.name, trace.aliases
+    groups = {"control": control, "start": anchors.start, "offset": anchors.offset}
     try:
-        store.write("state", groups, json.dumps(metadata))
+        store.write("state", groups, metadata.model_dump_json())
     except ScaffoldError as error:
         logger.warning("Site %r keeps no state, so the server will send it: %s", store.site, error)
         return False
-    for folder in store.folder.glob(Trace.PATTERN) if store.folder else []:
-        if folder.name != metadata["trace"]:
-            shutil.rmtree(folder, ignore_errors=True)
+    if store.folder:
+        Trace.delete_all(store.folder, keep=metadata.trace)
     return True

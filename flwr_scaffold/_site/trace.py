@@ -1,4 +1,4 @@
-"""Every anchor and draw of one selection, a file for each step."""
+"""The record that anchors="full" keeps: every anchor and draw of one round, a file a step."""
 
 import itertools
 import shutil
@@ -13,8 +13,6 @@ from .._core.errors import ScaffoldError
 
 class Trace:
     """A folder with each step's anchor and draw."""
-
-    PATTERN = "anchors-*"
 
     def __init__(self, folder: Path, aliases: dict[str, str]) -> None:
         self.folder = folder
@@ -32,6 +30,12 @@ class Trace:
                 f'has {free / 1e6:,.1f} MB free. Make room, or use anchors="summary".'
             )
         return cls(parent / f"anchors-{uuid.uuid4().hex}", {})
+
+    @staticmethod
+    def delete_all(parent: Path, keep: str | None) -> None:
+        for folder in parent.glob("anchors-*"):
+            if folder.name != keep:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def append(self, anchor: Arrays, draw: Arrays) -> None:
         storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})

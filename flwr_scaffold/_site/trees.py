@@ -12,7 +12,7 @@ from .._core.errors import ScaffoldError, shorten
 from .._core.names import find
 
 Key = int | str  # an index into a sequence, or a name
-Path = tuple[tuple[int, Key], ...]  # each key comes after its place in the order that JAX takes
+Path = tuple[tuple[int, Key], ...]  # (place in JAX's order, key) at each level of the tree
 Shape = tuple[int, ...] | None  # None for a leaf that is None
 Shapes = dict[Path, Shape]
 
@@ -28,10 +28,10 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ())
     if jax and not is_plain and not jax.tree_util.all_leaves([tree]):  # a class that JAX knows
         children, structure = jax.tree_util.tree_flatten_with_path(tree, lambda it: it is not tree)
         numbered = enumerate(children)
-        return structure.unflatten([below(k, _key(key), each) for k, ((key,), each) in numbered])
+        return structure.unflatten(below(k, _key(key), child) for k, ((key,), child) in numbered)
     if isinstance(tree, Mapping):
         places = {key: place for place, key in enumerate(_sorted(tree))}
-        new = {key: below(places[key], _name(key), each) for key, each in tree.items()}
+        new = {key: below(places[key], _name(key), child) for key, child in tree.items()}
         if isinstance(tree, dict):
             (same_kind := copy.copy(tree)).update(new)
             return same_kind
@@ -41,7 +41,7 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ())
         return function(path, tree)
     if hasattr(tree, "_fields"):
         return tree._make(map(below, range(len(tree)), tree._fields, tree))
-    return type(tree)([below(index, index, each) for index, each in enumerate(tree)])
+    return type(tree)([below(index, index, child) for index, child in enumerate(tree)])
 
 
 def match(leaves: Shapes, model: Arrays) -> dict[Path, str]:
@@ -91,7 +91,7 @@ def _key(entry: Any) -> Key:
 def _is_numbers(values: Any) -> bool:
     """Whether this is an array that is written as nested lists or tuples."""
     is_list = isinstance(values, list | tuple) and bool(values)
-    return is_list and all(type(each) in (int, float) or _is_numbers(each) for each in values)
+    return is_list and all(type(item) in (int, float) or _is_numbers(item) for item in values)
 
 
 def _shown(path: Path) -> str:
@@ -99,7 +99,7 @@ def _shown(path: Path) -> str:
 
 
 def _by_name(leaves: Shapes, model: Arrays) -> dict[Path, str]:
-    """Keys may be joined by any signs. Flax's "params" and "value" may be on one side only."""
+    """Match by name. Ignore what separates the keys, and Flax's "params" and "value"."""
 
     def plain(name: str) -> str:
         return ".".join(re.findall(r"\w+", name)).removeprefix("params.").removesuffix(".value")
@@ -137,11 +137,11 @@ def _by_shape(leaves: Shapes, shapes: Mapping[str, Shape]) -> list[dict[Path, st
         if shape is not None and len(names[shape]) < counts[shape]:
             raise _misfit(_shown(path), shape, shapes)
     given = {path: names[shape] for path, shape in leaves.items() if shape is not None}
-    return [{path: each[end] for path, each in given.items()} for end in (0, -1)]
+    return [{path: fits[end] for path, fits in given.items()} for end in (0, -1)]
 
 
 def _misfit(name: str, shape: Sequence[int], shapes: Mapping[str, Shape]) -> ScaffoldError:
-    arrays = shorten(", ".join(f"{key!r} {list(each or ())}" for key, each in shapes.items()))
+    arrays = shorten(", ".join(f"{key!r} {list(form or ())}" for key, form in shapes.items()))
     return ScaffoldError(
         f"The gradient {name!r} {list(shape)} fits none of the model's arrays. Give one gradient "
         f"for each array that is trained, in its shape: {arrays}."

@@ -18,8 +18,8 @@ from .._core.errors import ScaffoldError, logger
 
 Loader = Iterable[Any]
 
-_MOST_COUNTED = 10_000  # batches of a loader that has no length, where `steps` lets it be endless
-_STATE_IT = "Give ScaffoldClient num_examples."
+_MOST_COUNTED = 10_000  # batches, since a loader with no length may be endless
+_REMEDY = "Give ScaffoldClient num_examples."
 
 
 def length(loader: Loader) -> int | None:
@@ -40,10 +40,8 @@ def for_round(loader: Loader, epochs: int, steps: int | None, server_round: int)
                 empty = False
                 yield batch
             if empty and done:
-                raise ScaffoldError(
-                    "train_loader gave no batch in its second pass. Give a DataLoader."
-                )
-            if empty:
+                raise ScaffoldError("train_loader is used up after one pass. Give a DataLoader.")
+            if empty:  # the site has nothing to train
                 return
             done += 1
 
@@ -88,15 +86,13 @@ def count_examples(loader: Loader, steps: int | None) -> int:
     examples, doubtful, may_be_endless = 0, False, steps and length(loader) is None
     for count, batch in enumerate(loader):
         if may_be_endless and count == _MOST_COUNTED:
-            raise ScaffoldError(f"train_loader has not ended after {count:,} batches. {_STATE_IT}")
+            raise ScaffoldError(f"train_loader has not ended after {count:,} batches. {_REMEDY}")
         examples += _size_of(batch, exact=True)
-        doubtful |= not _one_target_each(_tensors(batch)[-1])
+        doubtful |= not _has_one_target_a_row(_tensors(batch)[-1])
     if doubtful:
         logger.warning(
-            "Counted %d examples, taking each batch's first dimension for them. If batches are "
-            "time-first, that is wrong. %s",
-            examples,
-            _STATE_IT,
+            f"Counted {examples} examples, taking each batch's first dimension for them. If "
+            f"batches are time-first, that is wrong. {_REMEDY}"
         )
     return examples
 
@@ -110,19 +106,19 @@ def _count_batches(loader: Loader) -> int | None:
 
 def _size_of(batch: Any, exact: bool) -> int:
     tensors = _tensors(batch)
-    sizes = [len(each) if each.ndim else 1 for each in tensors]
+    sizes = [len(tensor) if tensor.ndim else 1 for tensor in tensors]
     if sizes and sizes[0] == sizes[-1]:  # the inputs and the targets agree
         return sizes[0]
     # Inputs that are time-first, with a target for each sequence.
-    if tensors and _one_target_each(tensors[-1]) and sizes[-1] in tensors[0].shape[:2]:
+    if tensors and _has_one_target_a_row(tensors[-1]) and sizes[-1] in tensors[0].shape[:2]:
         return sizes[-1]
     if exact:
-        shapes = [list(each.shape) for each in tensors]
-        raise ScaffoldError(f"Cannot tell how many examples a batch of {shapes} holds. {_STATE_IT}")
+        shapes = [list(tensor.shape) for tensor in tensors]
+        raise ScaffoldError(f"Cannot tell how many examples a batch of {shapes} holds. {_REMEDY}")
     return 1
 
 
-def _one_target_each(targets: torch.Tensor) -> bool:
+def _has_one_target_a_row(targets: torch.Tensor) -> bool:
     return targets.shape[1:].numel() == 1
 
 

@@ -1,7 +1,7 @@
 """Matching the server's arrays to a model's tensors, and saying where they do not match."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ _REMEDY = "Give the server and every site the same model."
 def named_tensors(model: nn.Module) -> Parameters:
     """The state dict's live tensors, under the names that they have without wrappers."""
     state = model.state_dict(keep_vars=True)
-    return {_bare(name): each for name, each in state.items() if isinstance(each, torch.Tensor)}
+    return {_bare(name): value for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
 class Binding:
@@ -43,10 +43,10 @@ class Binding:
         """
         self._model = model
         own = named_tensors(model)
-        optimised = {each for group in optimizer.param_groups for each in group["params"]}
+        optimised = {tensor for group in optimizer.param_groups for tensor in group["params"]}
         for parameter in optimised:
             refuse_unusable(parameter)
-        self._trainable = {each for each in optimised if each.requires_grad}
+        self._trainable = {tensor for tensor in optimised if tensor.requires_grad}
         if not self._trainable or self._trainable - set(own.values()):
             raise ScaffoldError(
                 "The optimiser must hold trainable parameters of this model, and no others. "
@@ -71,11 +71,12 @@ class Binding:
         self.layout = self._lay_out()
         self.trained = self._with_role("trained")
         self.frozen = self._with_role("frozen")
-        # Nothing of these is sent, so a change to them would be lost without a word.
+        # These are never sent, so a change to them would be lost.
         self._watched = [*self.frozen] + [
             name
-            for name, each in own.items()
-            if each not in known and (each.requires_grad or not isinstance(each, nn.Parameter))
+            for name, tensor in own.items()
+            if tensor not in known
+            and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
         ]
 
     def load(self) -> None:
@@ -85,11 +86,7 @@ class Binding:
             parameter.grad = None
 
     def fingerprints(self) -> dict[str, str]:
-        live = self._live()
-        return {
-            name: fingerprint(to_array(live[self._own_names.get(name, name)]))
-            for name in self._watched
-        }
+        return {name: fingerprint(array) for name, array in self._read(self._watched)}
 
     def as_loaded(self, name: str) -> NDArray:
         """The server's array after the rounding that the model's dtype gives it."""
@@ -99,25 +96,20 @@ class Binding:
         return to_array(assign(torch.empty(array.shape, dtype=tensor.dtype), array))
 
     def changed_buffers(self) -> Arrays:
-        live = self._live()
-        now = {
-            name: to_array(live[self._own_names.get(name, name)])
-            for name in self._with_role("buffer")
-        }
         return {
             name: buffer.astype(self.arrays[name].dtype)
-            for name, buffer in now.items()
+            for name, buffer in self._read(self._with_role("buffer"))
             if not np.array_equal(buffer, self.as_loaded(name), equal_nan=True)
         }
 
-    def _live(self) -> Parameters:
-        """Looked up afresh, because moving a model to a device replaces its buffers."""
-        return named_tensors(self._model)
+    def _read(self, names: Iterable[str]) -> Iterator[tuple[str, NDArray]]:
+        """The tensors are looked up afresh, as moving a model to a device replaces its buffers."""
+        live = named_tensors(self._model)
+        return ((name, to_array(live[self._own_names.get(name, name)])) for name in names)
 
     def _with_role(self, role: str) -> Parameters:
-        return {
-            name: self._tensors[name] for name, each in self.layout.roles.items() if each == role
-        }
+        roles = self.layout.roles
+        return {name: tensor for name, tensor in self._tensors.items() if roles[name] == role}
 
     def _names_by_position(self, own: Parameters, count: int) -> list[str]:
         parameters = [_bare(name) for name, _ in self._model.named_parameters()]
@@ -162,7 +154,7 @@ def _find_all(names: list[str], own: Parameters, model: nn.Module) -> dict[str, 
 
 
 def _size_like(tensor: torch.Tensor, array: NDArray) -> None:
-    """Give a buffer that training sizes the server's shape."""
+    """Give the server's shape to a buffer that gets its size from training."""
     shapes = tuple(tensor.shape), array.shape
     resizes = shapes[0] != shapes[1] and (may_become(*shapes) or may_become(*shapes[::-1]))
     if resizes and not isinstance(tensor, nn.Parameter):
@@ -174,11 +166,11 @@ def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:
         raise ScaffoldError(f"{name!r} is complex. Store it as torch.view_as_real gives it.")
     # A 16-bit model may have a float32 master on the server, as it must for bfloat16.
     floats = tensor.is_floating_point() and array.dtype.kind == "f"
-    ours = wide(tensor) if floats else tensor.dtype
-    theirs = control_dtype(array) if floats else array.dtype
+    here = wide(tensor) if floats else tensor.dtype
+    on_server = control_dtype(array) if floats else array.dtype
     # FedAvg's mean turns whole numbers, such as BatchNorm's counter, into float64.
     averaged = not tensor.is_floating_point() and array.dtype == np.float64
-    if tuple(tensor.shape) != array.shape or not (averaged or str(ours) == f"torch.{theirs}"):
+    if tuple(tensor.shape) != array.shape or not (averaged or str(here) == f"torch.{on_server}"):
         raise ScaffoldError(
             f"{name!r} is {tensor.dtype}{list(tensor.shape)} at this site, "
             f"and {array.dtype}{list(array.shape)} on the server. {_REMEDY}"

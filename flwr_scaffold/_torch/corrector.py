@@ -6,26 +6,26 @@ A step makes the same few torch calls however many tensors there are, and reads 
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch.optim import Optimizer
 
 from .._core.algorithm import squared_norm
 from .._core.errors import ScaffoldError
-from .._site import notices
-from .._site.noise import WeightRange
+from .._site import advice
 from .._site.state import AnchorSummary
 from .._site.training import Correction, LocalResult
 from .group import Group, Pool, Tracked
-from .optimizers import is_adaptive, parameters_of, plain_sgd_rates
-from .probe import Probe, worth_probing
-from .tensors import Count, beside, clipped, to_array, to_arrays, total
+from .optimizers import is_adaptive, parameters_of
+from .probe import Probe, probes_for
+from .tensors import Count, Taken, beside, clipped, to_array, total
 
-_MARK = "_scaffold_corrected"
+_MARK = "_scaffold_corrected"  # an attribute of a gradient that has its correction
 
 
 class Corrector:
-    """Turns each gradient γ into γ + t·(c − c_i). Without the guard, t is 1."""
+    """Turns each gradient γ into γ + guard_factor·(c − c_i). Without the guard, the factor is 1."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Corrector:
         name_of: Callable[[torch.Tensor], str | None],
         look_up: Callable[[torch.Tensor], object] = id,
     ) -> None:
-        """`name_of` is asked once for each parameter, and gives None for the site's own.
+        """`name_of` is asked once for each parameter, and gives None for one that stays here.
 
         `look_up` is shown each parameter before an uncorrected step changes it.
         """
@@ -49,42 +49,20 @@ class Corrector:
 
     @property
     def tracked(self) -> list[Tracked]:
-        return [each for each in self._known.values() if each]
+        return list(filter(None, self._known.values()))
 
-    def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
-        """Return whether the optimiser trains any of the global model."""
-        own = parameters_of(optimizer)
-        parameters = [each for each in own if not self._is_corrected(each, optimizer)]
-        is_ours = self._correct(optimizer, parameters, taken) or len(parameters) < len(own)
-        self._probing = self._probes_of(own) if is_ours else []
+    def step(self, optimizer: Optimizer, taken: Taken) -> bool:
+        """Record and correct the gradients. Return whether the step trains the global model."""
+        parameters = parameters_of(optimizer)
+        uncorrected = [p for p in parameters if not self._is_corrected(p, optimizer)]
+        has_gradients = any(parameter.grad is not None for parameter in uncorrected)
+        if groups := self._groups_of(optimizer, uncorrected) if has_gradients else []:
+            self._correct(optimizer, groups, taken)
+        elif len(uncorrected) == len(parameters):
+            return False
+        self._probing = self._probes_of(parameters)
         for probe in self._probing:
             probe.look()
-        return is_ours
-
-    def _correct(
-        self, optimizer: Optimizer, parameters: list[torch.Tensor], taken: torch.Tensor | None
-    ) -> bool:
-        if all(parameter.grad is None for parameter in parameters):
-            return False
-        if (groups := self._groups.get(key := tuple(map(id, parameters)))) is None:
-            groups = self._groups[key] = self._make_groups(optimizer, parameters)
-            self._adaptive |= bool(groups) and is_adaptive(optimizer)
-        if not groups:
-            return False
-        count = 1.0 if taken is None else taken
-        for group in groups:
-            group.count = total([group.count, count])
-        if not self._correction.enabled:
-            return True
-        gradients = [group.gradients() for group in groups]
-        self._record(groups, gradients, taken)
-        guard_factor = self._guard_factor(groups, count)
-        for group, each in zip(groups, gradients, strict=True):
-            group.correct(each, guard_factor)
-            for tracked, gradient in zip(group.tracked, each, strict=True):
-                # Numbers only, as torch.save stores a tensor's attributes with it.
-                mark = self._stamp(gradient), id(optimizer), id(tracked.parameter)
-                vars(gradient)[_MARK] = mark
         return True
 
     def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
@@ -92,7 +70,7 @@ class Corrector:
             probe.look()
         self._in_backward |= torch._C._current_graph_task_id() != -1
         if is_foreign:
-            self._correction.remark(notices.foreign_step(type(optimizer).__name__))
+            self._correction.mention_foreign_step(type(optimizer).__name__)
 
     def around_uncorrected_step(self, optimizer: Optimizer) -> None:
         for parameter in (parameters := parameters_of(optimizer)):
@@ -101,36 +79,91 @@ class Corrector:
             probe.look(corrected=False)
 
     def result(self, names: dict[Tracked, str]) -> LocalResult:
-        """All but the model, for the parameters in `names` and under those names."""
+        """What the steps recorded for these parameters, under these names. Ask only once."""
         counts: dict[Tracked, float] = defaultdict(float)
-        for group in (group for groups in self._groups.values() for group in groups):
+        for group in chain.from_iterable(self._groups.values()):
             count = float(group.count)
-            for each in group.tracked:
-                counts[each] += count
-        stepped = {name: each for each, name in names.items() if counts[each]}
-        if not any(counts.values()):
-            return LocalResult(steps=0)
-        steps = round(max(map(counts.__getitem__, stepped.values() or counts)))
+            for tracked in group.tracked:
+                counts[tracked] += count
+        stepped = {name: tracked for tracked, name in names.items() if counts[tracked]}
+        steps = round(max((counts[tracked] for tracked in stepped.values() or counts), default=0))
         result = LocalResult(steps=steps, adaptive=self._adaptive)
-        if not self._correction.enabled:
-            return result
-        for name, each in stepped.items():
-            result.mean_gradient[name] = to_array(each.draws.div_(counts[each]))
-            if each.rate:
-                result.step_sums[name] = counts[each] * each.rate
+        if self._correction.enabled:
+            self._fill(result, stepped, counts)
+        # Reference cycles would keep the model and the sums in memory.
+        for tracked in self.tracked:
+            tracked.pool.tracked.clear()
+        self._known, self._groups, self._probes, self._probing = {}, {}, {}, []
+        return result
+
+    def _fill(
+        self, result: LocalResult, stepped: dict[str, Tracked], counts: dict[Tracked, float]
+    ) -> None:
+        correction = self._correction
+        for name, tracked in stepped.items():
+            result.mean_gradient[name] = to_array(tracked.draws.div_(counts[tracked]))
+            if tracked.rate:
+                result.step_sums[name] = counts[tracked] * tracked.rate
+            if probe := self._probes.get(id(tracked.parameter)):
+                found, was_undone = probe.inspect(name, refuses_noise=correction.refuses_noise)
+                result.ranges |= {name: found} if found else {}
+                if was_undone:
+                    correction.warn(advice.UNDONE)
         if guarded := float(self._guarded_steps):
             result.guard_factor = min(float(self._guard_factors) / guarded, 1.0)
         result.anchors = _summary(stepped, counts)
-        result.ranges = self._inspect(stepped)
-        if self._in_backward and len({counts[each] for each in stepped.values()}) > 1:
-            self._correction.note(notices.UNEVEN_BACKWARD)
-        return result
+        if self._in_backward and len({counts[tracked] for tracked in stepped.values()}) > 1:
+            correction.warn(advice.UNEVEN_BACKWARD)
 
-    def release(self) -> None:
-        """Let go of the model and the sums, which reference cycles would keep."""
-        for each in self.tracked:
-            each.pool.tracked.clear()
-        self._known, self._groups, self._probes, self._probing = {}, {}, {}, []
+    def _correct(self, optimizer: Optimizer, groups: list[Group], taken: Taken) -> None:
+        count = 1.0 if taken is None else taken
+        for group in groups:
+            group.count = total([group.count, count])
+        if not self._correction.enabled:
+            return
+        gradients = {group: group.gradients() for group in groups}
+        for group in groups:
+            group.record(gradients[group], taken)
+        pairs = [pair for g in groups for pair in zip(g.tracked, gradients[g], strict=True)]
+        if self._correction.trace and count:
+            anchor = {tracked.name: to_array(tracked.parameter) for tracked, _ in pairs}
+            draw = {tracked.name: to_array(gradient) for tracked, gradient in pairs}
+            self._correction.trace.append(anchor, draw)
+        guard_factor = self._guard_factor(groups, count) if self._correction.guard else 1.0
+        for group in groups:
+            group.correct(gradients[group], guard_factor)
+        for tracked, gradient in pairs:  # numbers only, since torch.save stores attributes too
+            vars(gradient)[_MARK] = self._stamp(gradient), id(optimizer), id(tracked.parameter)
+
+    def _guard_factor(self, groups: list[Group], count: Count) -> Count:
+        """clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), so a control that disagrees with γ stops pushing."""
+        factor: Count = 1.0
+        if size := sum(group.squared_control for group in groups):
+            factor = clipped(total(pool.product() for g in groups for pool in g.pools) / size)
+        self._guard_factors = total([self._guard_factors, factor * beside(count, factor)])
+        self._guarded_steps = total([self._guarded_steps, count])
+        return factor
+
+    def _groups_of(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
+        """The groups of a step, made at its first: until then, a trainer may move the model."""
+        if (key := tuple(map(id, parameters))) in self._groups:
+            return self._groups[key]
+        new: dict[object, dict[torch.Tensor, str]] = defaultdict(dict)
+        for parameter in parameters:
+            if parameter not in self._known:
+                self._known[parameter] = None
+                if (name := self._name_of(parameter)) is not None:
+                    new[parameter.device, parameter.dtype][parameter] = name
+        for names in new.values():
+            pool = Pool(names, optimizer, self._correction)
+            self._known |= {tracked.parameter: tracked for tracked in pool.tracked}
+            self._probes |= probes_for(list(names)) if self._correction.enabled else {}
+        alike = defaultdict(list)
+        for tracked in filter(None, map(self._known.get, parameters)):
+            alike[tracked.parameter.device, tracked.parameter.dtype].append(tracked)
+        self._adaptive |= bool(alike) and is_adaptive(optimizer)
+        self._groups[key] = [Group(members, self._correction) for members in alike.values()]
+        return self._groups[key]
 
     def _probes_of(self, parameters: list[torch.Tensor]) -> list[Probe]:
         return list(filter(None, map(self._probes.get, map(id, parameters))))
@@ -152,69 +185,13 @@ class Corrector:
     def _stamp(self, gradient: torch.Tensor) -> tuple[int, int, int]:
         return self._token, id(gradient), gradient._version
 
-    def _inspect(self, stepped: dict[str, Tracked]) -> dict[str, WeightRange]:
-        """Return the probed weights' ranges, and warn of steps that were undone."""
-        ranges, correction = {}, self._correction
-        for name, tracked in stepped.items():
-            if probe := self._probes.get(id(tracked.parameter)):
-                found, undone = probe.inspect(name, refuses_noise=correction.refuses_noise)
-                ranges[name] = correction.widened(name, found)
-                if undone:
-                    correction.note(notices.UNDONE)
-        return ranges
-
-    def _make_groups(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> list[Group]:
-        """Lay out a new set of parameters. A trainer may move the model until its first step."""
-        new: dict[object, dict[torch.Tensor, str]] = defaultdict(dict)
-        for parameter in parameters:
-            if parameter not in self._known:
-                self._known[parameter] = None
-                if (name := self._name_of(parameter)) is not None:
-                    new[parameter.device, parameter.dtype][parameter] = name
-        for names in new.values():
-            pool = Pool(names, plain_sgd_rates(optimizer), self._correction)
-            self._known |= {each.parameter: each for each in pool.tracked}
-            if self._correction.enabled:
-                self._probes |= {id(weight): Probe(weight) for weight in worth_probing(list(names))}
-        alike = defaultdict(list)
-        for parameter in parameters:
-            if tracked := self._known[parameter]:
-                alike[parameter.device, parameter.dtype].append(tracked)
-        return [Group(tracked, self._correction) for tracked in alike.values()]
-
-    def _record(
-        self, groups: list[Group], gradients: list[list[torch.Tensor]], taken: torch.Tensor | None
-    ) -> None:
-        for group, each in zip(groups, gradients, strict=True):
-            group.record(each, taken)
-        if self._correction.trace and (taken is None or taken):
-            tracked = [each for group in groups for each in group.tracked]
-            names = [each.name for each in tracked]
-            anchor = to_arrays(names, (each.parameter for each in tracked))
-            draw = to_arrays(names, (each for group in gradients for each in group))
-            self._correction.trace.append(anchor, draw)
-
-    def _guard_factor(self, groups: list[Group], count: Count) -> Count:
-        """t = clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1): a control that γ does not bear out stops pushing."""
-        if not self._correction.guard:
-            return 1.0
-        guard_factor: Count = 1.0
-        if size := sum(group.squared_control for group in groups):
-            guard_factor = clipped(
-                total(pool.product() for each in groups for pool in each.pools) / size
-            )
-        self._guard_factors = total(
-            [self._guard_factors, guard_factor * beside(count, guard_factor)]
-        )
-        self._guarded_steps = total([self._guarded_steps, count])
-        return guard_factor
-
 
 def _summary(stepped: dict[str, Tracked], counts: dict[Tracked, float]) -> AnchorSummary:
     start, offset, squares = {}, {}, 0.0
-    for name, each in stepped.items():
-        if each.start is None or each.offsets is None or each.squares is None:
+    for name, tracked in stepped.items():
+        if not (sums := tracked.anchors):
             return AnchorSummary()
-        start[name], offset[name] = to_array(each.start), to_array(each.offsets.div_(counts[each]))
-        squares += float(each.squares) / counts[each]
+        start[name] = to_array(sums.start)
+        offset[name] = to_array(sums.offsets.div_(counts[tracked]))
+        squares += float(sums.squares) / counts[tracked]
     return AnchorSummary(start, offset, max(squares - squared_norm(offset.values()), 0.0))

@@ -7,6 +7,7 @@ import torch
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError
 from .._site.gradients import OnHost
+from . import tensors
 from .tensors import Count, clipped, dot, refuse_unusable, to_array, to_tensor, total, wide
 
 
@@ -28,18 +29,12 @@ class OnDevice(OnHost):
         products = [dot(draw.reshape(-1).to(own.dtype), own.reshape(-1)) for draw, own in pairs]
         return clipped(total(products) / size)
 
-    def add(
-        self, gradient: torch.Tensor, guard_factor: Any, correction: torch.Tensor
-    ) -> torch.Tensor:
-        share = (
-            guard_factor.to(gradient.device)
-            if isinstance(guard_factor, torch.Tensor)
-            else guard_factor
-        )
-        return (share * correction.to(gradient.device) + gradient).to(gradient.dtype)
+    def add(self, gradient: torch.Tensor, guard_factor: Count, correction: Any) -> Any:
+        scaled = tensors.beside(guard_factor, gradient) * correction.to(gradient.device)
+        return (scaled + gradient).to(gradient.dtype)
 
     def zeros(self, name: str, model: Arrays, example: Any) -> torch.Tensor:
-        """Like the array's own gradients or, until it has had one, like the others of its dtype."""
+        """Zeros like the array's earlier gradients, or else like those of the other arrays."""
         array, seen = model[name], {name: self._seen[name]} if name in self._seen else self._seen
         dtypes = {dtype for other, (dtype, _) in seen.items() if model[other].dtype == array.dtype}
         if len(devices := {device for _, device in seen.values()}) != 1:

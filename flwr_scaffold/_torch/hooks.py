@@ -29,18 +29,14 @@ from .._site.pause import is_paused
 from . import optimizers
 from .optimizers import held_by, parameters_of
 from .snapshot import Snapshot
-from .tensors import flat_zeros
+from .tensors import Taken, flat_zeros
 
 
 class Listener(Protocol):
     """What the hooks report each step to."""
 
-    def step(self, optimizer: Optimizer, taken: torch.Tensor | None) -> bool:
-        """The gradients are ready in `p.grad`. Return whether the step trains the global model.
-
-        `taken` is None, or a 0-d tensor that is 0 if the optimiser will skip this step. Reading it
-        on the host would make a GPU wait.
-        """
+    def step(self, optimizer: Optimizer, taken: Taken) -> bool:
+        """The gradients are ready in `p.grad`. Return whether the step trains the global model."""
 
     def after_step(self, optimizer: Optimizer, *, is_foreign: bool) -> None:
         """A step that trains the global model is over."""
@@ -271,15 +267,14 @@ def _closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _why_not_countable() -> str | None:
-    """What would make this step stand for others that no hook sees, if anything."""
+    """Why there are steps like this one that no hook sees, if there are."""
     distributed = torch.distributed
-    if distributed.is_available() and distributed.is_initialized():  # noqa: SIM102
-        if (processes := distributed.get_world_size()) > 1:
-            return (
-                f"The site trains in {processes} processes, as under DistributedDataParallel, "
-                "and only this one would be corrected. Use one process, with DataParallel for "
-                "several devices."
-            )
+    is_distributed = distributed.is_available() and distributed.is_initialized()
+    if is_distributed and (processes := distributed.get_world_size()) > 1:
+        return (
+            f"The site trains in {processes} processes, as under DistributedDataParallel, and only "
+            "this one would be corrected. Use one process, with DataParallel for several devices."
+        )
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return (
             "The optimiser's step is being captured in a CUDA graph, whose replays cannot be "
@@ -288,7 +283,7 @@ def _why_not_countable() -> str | None:
     return None
 
 
-def _unscale(optimizer: Any) -> torch.Tensor | None:
+def _unscale(optimizer: Any) -> Taken:
     """Do the unscaling that GradScaler leaves to a fused optimiser. Return 0 for a skipped step."""
     if not isinstance(optimizer.found_inf, torch.Tensor):  # there is no gradient to check
         return None

@@ -37,7 +37,7 @@ def is_private(optimizer: Any) -> bool:
 
 
 def is_adaptive(optimizer: Optimizer) -> bool:
-    """Whether it is Adam or its kin. Their settings show that, whichever library they are from."""
+    """Whether it scales each weight's step, as Adam does. Its settings show that."""
     if held := held_by(optimizer):
         return any(map(is_adaptive, held))
     return any(group.keys() & {"betas", "eps", "etas"} for group in optimizer.param_groups)
@@ -54,7 +54,7 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def plain_sgd_rates(optimizer: Optimizer) -> dict[torch.Tensor, float]:
-    """The step size of each parameter that moves by −η·gradient and nothing else."""
+    """The learning rate of each parameter that moves by −η·gradient and nothing else."""
     return {
         parameter: float(group["lr"])
         for group in optimizer.param_groups
@@ -86,7 +86,7 @@ def learn_hands_on(optimizer: Optimizer, level: int, answer: bool) -> None:
 
 def hooked_step(optimizer: Optimizer, level: int) -> Any:
     """The `step` of a level, made to run torch's hooks as a first instance of its class would."""
-    kind = _steps_from(optimizer, level)[0] if level else type(optimizer)
+    kind: Any = _steps_from(optimizer, level)[0] if level else type(optimizer)
     if kind is not Optimizer and not getattr(kind.step, "hooked", False):
         kind.step = Optimizer.profile_hook_step(kind.step)
         kind.step.hooked = True
@@ -111,8 +111,8 @@ def _steps_from(optimizer: Any, level: int) -> list[Any]:
 def _stepping_classes(kind: Any) -> list[Any]:
     """The classes whose `step` one call may pass through, in order."""
     steps = {
-        inspect.unwrap(vars(each)["step"]): each  # torch hooks an inherited step anew
-        for each in kind.__mro__
-        if "step" in vars(each) and each is not Optimizer
+        inspect.unwrap(vars(parent)["step"]): parent  # torch hooks an inherited step anew
+        for parent in kind.__mro__
+        if "step" in vars(parent) and parent is not Optimizer
     }
     return list(steps.values())

@@ -1,4 +1,4 @@
-"""One instruction carried out on a given model and optimiser, around someone else's loop."""
+"""A site that is given its model and optimiser, as under `correct_drift` and `ScaffoldClient`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,67 +11,57 @@ from .._core.errors import ScaffoldError, logger
 from .._core.messages import EnrolInstruction, Reply, TrainInstruction
 from .._core.storage import fingerprint
 from .._site import enrolment, noise
-from .._site.round import SiteRound
+from .._site.round import SiteOptions, SiteRound
 from .._site.state import Store
 from . import hooks
 from .binding import Binding
 from .corrector import Corrector
-from .holder import Holder, hold
+from .gradient_pass import GradientPass
 from .optimizers import innermost, is_adaptive, is_private
 from .tensors import to_array, to_arrays
 
 
 class Session:
-    """One instruction for a site that is given its model and optimiser."""
+    """One instruction, carried out around the user's loop. Making it loads the global model."""
 
     def __init__(
         self,
         instruction: EnrolInstruction | TrainInstruction,
         store: Store,
+        options: SiteOptions,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        *,
-        anchors: str,
-        send_raw_gradients: bool,
-        steps: int | None = None,
     ) -> None:
-        """Load the global model. `steps` is K, if it is known ahead."""
-        self.enrolling = isinstance(instruction, EnrolInstruction)
+        self.instruction, self._store, self._options = instruction, store, options
+        self._model, self._optimizer = model, innermost(optimizer)
         self._reply: Reply | None = None  # once the loop has ended
-        self.instruction, self._store, self._anchors = instruction, store, anchors
-        self._model, self._optimizer, self._steps = model, innermost(optimizer), steps
-        self._send_raw_gradients = send_raw_gradients
         self._ranges: dict[str, noise.WeightRange] = {}  # that the weights must end in
         self._steps_begun = 0  # by any optimiser, when the loop ended
-        # Under Opacus a first gradient could share its noise with round 1, and cancel it.
-        self._init = None
+        self._init, x = None, instruction.model
         if isinstance(instruction, EnrolInstruction):
             enrolment.check_mode(server=instruction.secure, site=False)
+            # Under Opacus a first gradient could share its noise with round 1, and cancel it.
             self._init = None if is_private(optimizer) else instruction.init
-            self._binding = Binding(
-                model, self._optimizer, instruction.model, rename=instruction.names_open
-            )
+            self._binding = Binding(model, self._optimizer, x, rename=instruction.names_open)
         else:
-            absent = [name for name in instruction.fingerprints if name not in instruction.model]
-            self._binding = Binding(model, self._optimizer, instruction.model, absent=absent)
+            absent = [name for name in instruction.fingerprints if name not in x]
+            self._binding = Binding(model, self._optimizer, x, absent=absent)
+        self.enrolling = isinstance(instruction, EnrolInstruction)
+        self.needs_loop = not self.enrolling or self._init == "gradient"
         self._whole_model = self.enrolling and self._frozen_differs()
         self._binding.load()
         self._fingerprints = self._binding.fingerprints()
 
-    @property
-    def needs_loop(self) -> bool:
-        return not self.enrolling or self._init == "gradient"
-
     @contextmanager
-    def steps(self) -> Iterator[Holder | None]:
-        """Correct the optimiser's steps within the block or, on enrolment, hold them."""
+    def loop(self, steps: int = 0) -> Iterator[GradientPass | None]:
+        """A block for the loop: corrected, or at enrolment a gradient-only pass. K may be given."""
         if isinstance(self.instruction, EnrolInstruction):
-            yield from self._enrol(self.instruction)
+            yield from self._enrol(self.instruction, steps)
         else:
-            yield from self._train(self.instruction)
+            yield from self._train(self.instruction, steps)
         self._steps_begun = hooks.steps_begun
 
-    def finished(self, examples: float) -> Reply:
+    def reply(self, examples: float) -> Reply:
         """The reply, once the loop has ended. A site with no examples gives no first control."""
         if not self._reply:
             raise ScaffoldError("Call reply() after the `with correct_drift(...)` block has ended.")
@@ -81,66 +71,44 @@ class Session:
             return self._reply.model_copy(update={"init": None, "delta": {}})
         return self._reply
 
-    def _enrol(self, instruction: EnrolInstruction) -> Iterator[Holder]:
-        binding = self._binding
-        refuses_noise = self._init == "gradient" and not self._send_raw_gradients
-        with hold(
-            self._model, self._optimizer, binding.trained, refuses_noise=refuses_noise
-        ) as holder:
-            yield holder
+    def _enrol(self, instruction: EnrolInstruction, steps: int) -> Iterator[GradientPass]:
+        binding, store = self._binding, self._store
+        refuses_noise = self._init == "gradient" and not self._options.send_raw_gradients
+        first_pass = GradientPass(self._optimizer, binding.trained, refuses_noise=refuses_noise)
+        with first_pass.running(self._model):
+            yield first_pass
             self._check_frozen_unchanged()
-            if refuses_noise and holder.count:
-                self._ranges = {
-                    name: found.including(noise.sampled(binding.arrays[name]))
-                    for name, found in holder.ranges().items()
-                }
+            if refuses_noise and first_pass.count:
+                for name, found in first_pass.ranges().items():
+                    self._ranges[name] = found.including(noise.sampled(binding.arrays[name]))
                 self._refuse_noise()
-        reply = enrolment.without_control(
-            instruction, self._store, binding.layout, whole_model=self._whole_model
-        )
+        reply = enrolment.without_control(instruction, store, binding.layout, self._whole_model)
         reply.adaptive = is_adaptive(self._optimizer)
-        gradient = holder.result() if self._init == "gradient" else {}
+        gradient = first_pass.mean_gradient() if self._init == "gradient" else {}
         if gradient or self._init == "zeros":
-            reply = enrolment.with_control(
-                reply,
-                instruction,
-                self._store,
-                start=binding.layout.select(binding.arrays, "trained"),
-                gradient=gradient,
-                steps=self._steps or round(float(holder.count)) or 1,
-                anchors=self._anchors,
-            )
+            start = binding.layout.select(binding.arrays, "trained")
+            steps = steps or round(float(first_pass.count)) or 1
+            enrolment.add_control(reply, instruction, store, self._options, start, gradient, steps)
         self._reply = reply
 
-    def _train(self, instruction: TrainInstruction) -> Iterator[None]:
+    def _train(self, instruction: TrainInstruction, steps: int) -> Iterator[None]:
         self._check_frozen(instruction)
-        binding = self._binding
-        site_round = SiteRound(
-            instruction,
-            self._store,
-            self._anchors,
-            self._steps,
-            send_raw_gradients=self._send_raw_gradients,
-        )
-        names = {parameter: name for name, parameter in binding.trained.items()}
-        corrector = Corrector(site_round.correction, names.get)
-        correction = site_round.correction
+        site_round = SiteRound(instruction, self._store, self._options, steps)
+        binding, correction = self._binding, site_round.correction
+        corrector = Corrector(correction, {p: name for name, p in binding.trained.items()}.get)
+        our_hooks = hooks.Hooks(corrector, self._optimizer, refuses_noise=correction.refuses_noise)
         with correction.discarding_on_error():
-            with hooks.Hooks(
-                corrector, self._optimizer, refuses_noise=correction.refuses_noise
-            ).installed():
+            with our_hooks.installed():
                 yield
             self._check_frozen_unchanged()
-            stepped = {each.name: each.parameter for each in corrector.tracked}
-            training = corrector.result({each: each.name for each in corrector.tracked})
-            corrector.release()
+            stepped = {tracked.name: tracked.parameter for tracked in corrector.tracked}
+            training = corrector.result({tracked: tracked.name for tracked in corrector.tracked})
             if not training.steps:
                 self._check_trained_unchanged()
-                stepped = {}
             training.start = {name: widen(binding.as_loaded(name)) for name in stepped}
             training.end = to_arrays(stepped, stepped.values())
             training.buffers, training.ties = binding.changed_buffers(), binding.layout.ties
-            correction.look_over(training)
+            correction.check(training)
         self._ranges = training.ranges if correction.refuses_noise else {}
         self._reply = site_round.reply(training)
 
@@ -161,14 +129,11 @@ class Session:
         return False
 
     def _check_frozen(self, instruction: TrainInstruction) -> None:
-        trained, frozen = self._binding.trained.keys(), self._binding.frozen.keys()
-        swapped = (
-            trained & instruction.fingerprints.keys() | frozen & instruction.global_control.keys()
-        )
-        for name in sorted(swapped):
+        swapped = self._binding.trained.keys() & instruction.fingerprints.keys()
+        if swapped := swapped | self._binding.frozen.keys() & instruction.global_control.keys():
             raise ScaffoldError(
-                f"{name!r} is trained at this site and frozen in the federation, or the reverse. "
-                "Freeze the same parameters at every site and in every round."
+                f"{min(swapped)!r} is trained at this site and frozen in the federation, or the "
+                "reverse. Freeze the same parameters at every site and in every round."
             )
         for name, expected in instruction.fingerprints.items():
             if name not in instruction.model and self._fingerprints.get(name) != expected:

@@ -1,6 +1,7 @@
 """Taking back what a step did."""
 
 import copy
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -16,7 +17,7 @@ class Snapshot:
         self._gradients = {p: p.grad if p.grad is None else p.grad.clone() for p in self._weights}
         state = {key: copy.deepcopy(values) for key, values in optimizer.state.items()}
         settings = vars(optimizer), *optimizer.param_groups
-        self._dicts = [(optimizer.state, state), *((live, dict(live)) for live in settings)]
+        self._dicts: list[Any] = [(optimizer.state, state), *((k, dict(k)) for k in settings)]
 
     def weights_have_changed(self) -> bool:
         return not all(torch.equal(weight, saved) for weight, saved in self._weights.items())

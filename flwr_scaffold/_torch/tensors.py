@@ -11,10 +11,12 @@ from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError
 
 Parameters = dict[str, torch.Tensor]
-Count = float | torch.Tensor  # a tensor where the host would have to wait for a device
+Count = float | torch.Tensor  # a tensor, where reading it would make the host wait for a GPU
+# None, or a 0-d tensor that is 0 if a fused optimiser will skip the step. It stays on its device.
+Taken = torch.Tensor | None
 
 _LONGEST_DOT = 2**30  # values
-_filters = threading.Lock()  # two threads that change them at once can leave all warnings off
+_filters = threading.Lock()  # two threads in `catch_warnings` can leave all warnings off
 _MARKS_OF_A_SHARD = "device_mesh", "_fsdp_flattened", "_is_flat_param", "ds_id"
 
 
@@ -72,7 +74,7 @@ def clipped(scalar: Count) -> Count:
 
 
 def refuse_unusable(parameter: torch.Tensor) -> None:
-    """Raise if a parameter cannot stand for one of the server's arrays."""
+    """Raise if a parameter cannot be one of the server's arrays."""
     if any(hasattr(parameter, mark) for mark in _MARKS_OF_A_SHARD):
         raise ScaffoldError(
             "FSDP, DTensor and DeepSpeed's ZeRO split the parameters, so the correction cannot "
@@ -102,7 +104,7 @@ def flat_zeros(
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """One vector, and for each parameter a view of it with that parameter's strides.
 
-    With `empty`, all of them have no values.
+    With `empty`, none of them holds a value.
     """
     like = parameters[0].new_empty(0, dtype=wide(parameters[0]))
     if empty:
@@ -112,9 +114,10 @@ def flat_zeros(
         flat = torch.from_numpy(np.zeros(sum(sizes), like.numpy().dtype))
     else:
         flat = like.new_zeros(sum(sizes))
-    return flat, [
-        piece.view(each.shape)
-        if each.is_contiguous()
-        else piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
-        for piece, each in zip(flat.split(sizes), parameters, strict=True)
-    ]
+    return flat, list(map(_view_like, flat.split(sizes), parameters))
+
+
+def _view_like(piece: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    if parameter.is_contiguous():
+        return piece.view(parameter.shape)
+    return piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())

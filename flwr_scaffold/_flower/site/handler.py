@@ -14,8 +14,9 @@ from flwr.common import Code, FitIns, Parameters
 from ..._core.algorithm import Arrays, NDArray, as_held, cast_like, control_dtype, sample
 from ..._core.errors import ScaffoldError
 from ..._core.layout import is_positional, may_become
+from ..._core.messages import EnrolInstruction, TrainInstruction
 from ..._core.names import find
-from ..._site import notices, pause
+from ..._site import advice, pause
 from ..._site.gradients import GradientCorrector, OnHost
 from ..._site.imports import when_imported
 from ..._site.training import Correction, LocalResult
@@ -31,8 +32,7 @@ class Corrector(Protocol):
     def stepped(self) -> bool: ...
 
     @property
-    def why_no_step(self) -> str | None:
-        """What it has seen that explains why it corrected no step, if anything."""
+    def why_no_step(self) -> str | None: ...
 
     def result(self, returned: Arrays) -> LocalResult: ...
 
@@ -65,6 +65,12 @@ def correct_gradients(gradients: Any) -> Any:
     return corrector(gradients)
 
 
+def instruction_in(ins: FitIns) -> EnrolInstruction | TrainInstruction:
+    """Our instruction, from a message of the NumPyClient API."""
+    arrays = map(packets.view, ins.parameters.tensors)
+    return packets.from_list(packets.INSTRUCTION, ins.config, arrays)
+
+
 def train(
     message: Message, correction: Correction, handler: Callable[[Message], Message]
 ) -> tuple[Message, LocalResult | None]:
@@ -81,7 +87,7 @@ def train(
         if arrays is None:
             return reply, None
         returned = _aligned(arrays, correction.model)
-        if len(used := [each for each in correctors if each.stepped]) > 1:
+        if len(used := [corrector for corrector in correctors if corrector.stepped]) > 1:
             raise ScaffoldError(
                 "The mod corrects the optimisers of torch and of Keras, so the model was corrected "
                 "twice. Remove correct_gradients, and train with one library."
@@ -102,7 +108,7 @@ def train(
         and name not in training.ties
         and _has_changed(array, correction.model[name])
     }
-    correction.look_over(training)
+    correction.check(training)
     return reply, training
 
 
@@ -118,14 +124,12 @@ def _without_steps(
         return LocalResult(steps=int(bool(changed)), start={k: model[k] for k in end}, end=end)
     # A skipped step still changes BatchNorm's statistics, so only the weights count here. Until
     # some site has a control, those are taken to be the matrices, if the model has any.
-    weights = (
-        correction.global_control or [name for name, x in model.items() if x.ndim > 1] or model
-    )
-    changed = [name for name in changed if name in weights]
+    matrices = {name for name, x in model.items() if x.ndim > 1}
+    changed = [name for name in changed if name in (correction.global_control or matrices or model)]
     causes = [corrector.why_no_step for corrector in correctors if corrector.why_no_step]
-    if not changed and notices.NOT_THE_RECEIVED_WEIGHTS not in causes:
+    if not changed and advice.NOT_THE_RECEIVED_WEIGHTS not in causes:
         return LocalResult(steps=0)
-    causes += [notices.ALL_UNCORRECTED if was_paused else notices.no_step_seen(changed)]
+    causes += [advice.ALL_UNCORRECTED if was_paused else advice.no_step_seen(changed)]
     raise ScaffoldError(f"The handler corrected no gradient, so this would be FedAvg. {causes[0]}")
 
 
@@ -149,13 +153,13 @@ def _library_of(gradient: object) -> OnHost:
 
 
 def _refuse_inner_mods() -> None:
-    """Refuse Flower's mods that clip or noise the reply, as they leave the control as it was."""
+    """Refuse Flower's mods that clip or noise the reply, since they would miss the control."""
     compatibility.refuse_rewriters(up_to=f"{__package__}.mod")
 
 
 @contextmanager
 def _correcting(correction: Correction) -> Iterator[list[Corrector]]:
-    """A block in which steps are corrected, also those of a library that it imports itself."""
+    """A block in which steps are corrected, even if the library is first imported inside it."""
     by_hand = GradientCorrector(correction, _library_of)
     correctors: list[Corrector] = [by_hand]
 
@@ -194,12 +198,9 @@ def _arrays_in(reply: Message, message: Message) -> Arrays | None:
         return None
     if compatibility.is_for_numpy_client(message.content):
         result = compatibility.fit_res(reply.content)
-        tensors = enumerate(result.parameters.tensors)
-        return (
-            {str(k): packets.view(data) for k, data in tensors}
-            if result.status.code == Code.OK
-            else None
-        )
+        if result.status.code != Code.OK:
+            return None
+        return {str(k): packets.view(data) for k, data in enumerate(result.parameters.tensors)}
     if len(records := list(reply.content.array_records.values())) != 1:
         raise ScaffoldError(f"The handler's reply has {len(records)} ArrayRecords. Return one.")
     return packets.from_record(records[0])

@@ -25,16 +25,17 @@ from flwr.common import (
 from ..._core.algorithm import Arrays
 from ..._core.errors import ScaffoldError
 from ..._site.audit import Audit, audit
-from ..._site.round import check_anchors
+from ..._site.round import SiteOptions
 from ..._site.state import load_state
 from ..._torch import batches
 from ..._torch.binding import Binding, named_tensors
-from ..._torch.holder import Holder, hold
+from ..._torch.gradient_pass import GradientPass
 from ..._torch.optimizers import innermost, is_private
 from ..._torch.session import Session
 from ..._torch.tensors import assign, to_array
 from ..wire import packets
 from ..wire.compatibility import refuse_rewriters
+from .handler import instruction_in
 from .own_state import OwnState
 from .store import SiteStore, StateDir
 
@@ -94,19 +95,19 @@ class ScaffoldClient(NumPyClient):
         self._inner_optimizer = innermost(optimizer)
         self._store = SiteStore(context, state_dir)
         self._own_state = partial(OwnState, context, state_dir)
-        check_anchors(anchors, self._store)
+        self._options = SiteOptions(anchors, send_raw_gradients)
+        self._options.check(self._store)
         self.model, self.loss_fn, self.optimizer = model, loss_fn, optimizer
         self.train_loader = train_loader
         self.eval_loader = train_loader if eval_loader is None else eval_loader
-        self._epochs, self._steps, self._anchors = int(epochs or 1), steps and int(steps), anchors
+        self._epochs, self._steps, self._round = int(epochs or 1), steps and int(steps), 1
         self._num_examples = num_examples and int(num_examples)
-        self._holder: Holder | None = None  # while the site enrols
-        self._send_raw_gradients, self._round = send_raw_gradients, 1
+        self._first_pass: GradientPass | None = None  # while the site enrols
 
     @property
     def enrolling(self) -> bool:
-        """Whether this is the pass with the parameters held, which gives the first control."""
-        return self._holder is not None
+        """Whether this is the pass that leaves the model still, and gives the first control."""
+        return self._first_pass is not None
 
     def train_step(self, batch: Any) -> torch.Tensor:
         """Take one optimiser step on the batch, and return its loss."""
@@ -120,8 +121,8 @@ class ScaffoldClient(NumPyClient):
     def train_loop(self, config: Scalars) -> Scalars:
         """Train for one round, and return the metrics to report."""
         self.model.train()
-        if self._holder:
-            source = self._exact_pass(self._holder)
+        if self._first_pass:
+            source = self._exact_pass(self._first_pass)
         else:
             source = batches.for_round(self.train_loader, self._epochs, self._steps, self._round)
         losses = [self.train_step(batch).detach() for batch in source]
@@ -141,13 +142,14 @@ class ScaffoldClient(NumPyClient):
         trained = Binding(self.model, self._inner_optimizer, state.control).trained
 
         def full_gradient(anchor: Arrays) -> Arrays:
-            with hold(self.model, self._inner_optimizer, trained, refuses_noise=False) as holder:
+            one_pass = GradientPass(self._inner_optimizer, trained, refuses_noise=False)
+            with one_pass.running(self.model):
                 for name, parameter in trained.items():
                     assign(parameter, anchor[name])
                 self.model.train()
-                for batch in self._exact_pass(holder):
+                for batch in self._exact_pass(one_pass):
                     self.train_step(batch)
-            if not (gradient := holder.result()):
+            if not (gradient := one_pass.mean_gradient()):
                 raise ScaffoldError("The audit got no gradient. Check the data of train_loader.")
             return gradient
 
@@ -170,32 +172,17 @@ class ScaffoldClient(NumPyClient):
         refuse_rewriters()
         instruction = packets.from_list(packets.INSTRUCTION, config, parameters)
         self._round, examples = instruction.round, self._count_examples()
-        steps = self._steps or self._epochs * (batches.length(self.train_loader) or 0) or None
-        session = Session(
-            instruction,
-            self._store,
-            self.model,
-            self.optimizer,
-            anchors=self._anchors,
-            send_raw_gradients=self._send_raw_gradients,
-            steps=steps,
-        )
-        metrics: Scalars = {}
-        with session.steps() as holder:
-            self._holder = holder
+        steps = self._steps or self._epochs * (batches.length(self.train_loader) or 0)
+        session = Session(instruction, self._store, self._options, self.model, self.optimizer)
+        config = {key: value for key, value in config.items() if key != packets.HEADER}
+        with session.loop(steps) as self._first_pass:
             try:
-                if session.needs_loop:
-                    metrics = self.train_loop(
-                        {k: v for k, v in config.items() if k != packets.HEADER}
-                    )
+                metrics = self.train_loop(config) if session.needs_loop else {}
             finally:
-                self._holder = None
-        reply = session.finished(examples)
-        return (
-            packets.to_list(reply),
-            examples,
-            {**(metrics or {}), packets.HEADER: packets.header(reply)},
-        )
+                self._first_pass = None
+        reply = session.reply(examples)
+        metrics = {**(metrics or {}), packets.HEADER: packets.header(reply)}
+        return packets.to_list(reply), examples, metrics
 
     def evaluate(self, parameters: NDArrays, config: Scalars) -> tuple[float, int, Scalars]:
         """The mean loss on ``eval_loader`` and, for a classifier, the accuracy."""
@@ -225,10 +212,8 @@ class ScaffoldClient(NumPyClient):
 
     def _fit_and_save(self, fit: Callable[[FitIns], FitRes], ins: FitIns) -> FitRes:
         refuse_rewriters()
-        arrays = map(packets.view, ins.parameters.tensors)
-        instruction = packets.from_list(packets.INSTRUCTION, ins.config, arrays)
-        own = self._own_state(instruction)
-        if own.was_lost and instruction.task == "train":  # `client_fn` may have read it in vain
+        own = self._own_state(instruction := instruction_in(ins))
+        if own.was_lost and instruction.task == "train":  # `client_fn` may have read it too early
             status = Status(Code.FIT_NOT_IMPLEMENTED, own.sit_out())
             return FitRes(status, Parameters([], ""), 0, {})
         result = fit(ins)
@@ -257,19 +242,17 @@ class ScaffoldClient(NumPyClient):
         return batches.count_examples(self.train_loader, self._steps)
 
     def _one_pass(self) -> Iterator[tuple[Any, int]]:
-        """A loader that may never end is read for one round's steps."""
-        stated = bool(self._num_examples)
-        endless = stated and batches.length(self.train_loader) is None
-        return islice(
-            batches.sized(self.train_loader, exact=not stated), self._steps if endless else None
-        )
+        """The batches with their sizes. A loader that may be endless gives one round's steps."""
+        loader, is_stated = self.train_loader, bool(self._num_examples)
+        most = self._steps if is_stated and batches.length(loader) is None else None
+        return islice(batches.sized(loader, exact=not is_stated), most)
 
-    def _exact_pass(self, holder: Holder) -> Iterator[Any]:
-        """Each example once, weighted so that the held gradients average to ∇f_i."""
+    def _exact_pass(self, gradient_pass: GradientPass) -> Iterator[Any]:
+        """Each example once, weighted so that the gradients average to ∇f_i."""
         if batches.length(self.train_loader) == 0:  # a site that will never train gives no control
             return
         for batch, size in self._one_pass():
-            holder.weight = size
+            gradient_pass.weight = size
             yield batch
 
     def _to_device(self, batch: Any) -> list[Any]:

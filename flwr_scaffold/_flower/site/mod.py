@@ -1,21 +1,16 @@
 """SCAFFOLD as a mod, around an unchanged FedAvg handler of either API."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 
 from ..._core.errors import ScaffoldError
-from ..._core.messages import (
-    EnrolInstruction,
-    Reply,
-    SecureInstruction,
-    SecureReply,
-    TrainInstruction,
-)
+from ..._core.messages import EnrolInstruction, Reply, SecureInstruction, SecureReply
 from ..._site import enrolment
-from ..._site.round import SiteRound, check_anchors
+from ..._site.round import SiteOptions, SiteRound
 from ..._site.secure import SecureRound
 from ..wire import compatibility, packets
 from . import handler, secagg
@@ -45,8 +40,8 @@ class ScaffoldMod:
         ``context.state``, which then outlasts a restart and a resume. The default is ``state-dir``
         in the node config.
     secure_aggregation
-        Give the server nothing but a part in Flower's SecAgg+ sums, and refuse to train otherwise.
-        Such a site keeps no anchors.
+        Give the server nothing but a contribution to Flower's SecAgg+ sums, and refuse to train
+        otherwise. Such a site keeps no anchors.
     send_raw_gradients
         Send the control although the handler seems to add noise, to the returned weights or inside
         a step of its own. The control is the mean gradient before that noise, so by default such
@@ -61,92 +56,82 @@ class ScaffoldMod:
         secure_aggregation: bool = False,
         send_raw_gradients: bool = False,
     ) -> None:
-        check_anchors(anchors)
+        self._options = SiteOptions(anchors, send_raw_gradients)
+        self._options.check()
         if secure_aggregation and anchors == "full":
             raise ValueError(
                 'Under secure_aggregation a site keeps no anchors. Drop anchors="full".'
             )
-        self._anchors, self._state_dir, self._secure = anchors, state_dir, bool(secure_aggregation)
-        self._send_raw_gradients = send_raw_gradients
+        self._state_dir, self._secure = state_dir, bool(secure_aggregation)
 
     def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
+        def handle(plain: Message) -> Message:
+            return call_next(plain, context)
+
         category, _, action = message.metadata.message_type.partition(".")
         if category != MessageType.TRAIN or not (self._secure or action in ("", "default")):
             own = OwnState(context, self._state_dir)
-            answer = call_next(message, context)
+            answer = handle(message)
             own.save()
             return answer
         compatibility.refuse_rewriters()
         if self._secure and compatibility.is_stage(message.content):
-            return secagg.answer_stage(
-                message, context, lambda inner: self._part(inner, context, call_next)
-            )
+            return secagg.answer_stage(message, context, partial(self._contribute, context, handle))
 
-        instruction, store = _read(message), SiteStore(context, self._state_dir)
-        check_anchors(self._anchors, store)
+        if compatibility.is_for_numpy_client(message.content):
+            instruction = handler.instruction_in(compatibility.fit_ins(message.content))
+        else:
+            instruction = packets.from_content(packets.INSTRUCTION, message.content)
+        store = SiteStore(context, self._state_dir)
+        self._options.check(store)
         secure = isinstance(instruction, EnrolInstruction) and instruction.secure
         enrolment.check_mode(server=secure, site=self._secure)
         own = OwnState(context, self._state_dir, instruction)
         if isinstance(instruction, EnrolInstruction):
-            reply = enrolment.without_control(instruction, store, None, whole_model=True)
-            reply.own_state = own.save()
-            return _answer(message, reply, None)
-        site_round = SiteRound(
-            instruction, store, self._anchors, None, send_raw_gradients=self._send_raw_gradients
-        )
-        theirs, training = handler.train(
-            message, site_round.correction, lambda plain: call_next(plain, context)
-        )
+            enrolled = enrolment.without_control(instruction, store, None, whole_model=True)
+            enrolled.own_state = own.save()
+            return _answer(message, enrolled, None)
+        site_round = SiteRound(instruction, store, self._options)
+        returned, training = handler.train(message, site_round.correction, handle)
         own_state = own.save()
         if not training:
-            return theirs
-        trained = site_round.reply(training)
-        trained.own_state = own_state
-        return _answer(message, trained, theirs)
+            return returned
+        reply = site_round.reply(training)
+        reply.own_state = own_state
+        return _answer(message, reply, returned)
 
-    def _part(self, message: Message, context: Context, call_next: Next) -> secagg.Part:
+    def _contribute(
+        self, context: Context, handle: Callable[[Message], Message], message: Message
+    ) -> secagg.Contribution:
         """Train, for a secure sum."""
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)
-        secure_round = SecureRound(
-            instruction,
-            SiteStore(context, self._state_dir, instruction.run_id),
-            send_raw_gradients=self._send_raw_gradients,
-        )
-        theirs, training = handler.train(
-            message, secure_round.correction, lambda plain: call_next(plain, context)
-        )
+        store = SiteStore(context, self._state_dir, instruction.run_id)
+        secure_round = SecureRound(instruction, store, self._options)
+        returned, training = handler.train(message, secure_round.correction, handle)
         own_state = own.save()
         if not training:
-            raise ScaffoldError(f"The handler returned an error: {theirs.error.reason}")
+            raise ScaffoldError(f"The handler returned an error: {returned.error.reason}")
         if not training.steps:
             raise secagg.NothingToTrainError
-        vector, names = secure_round.part(training, packets.metrics_in(theirs.content))
+        vector, names = secure_round.contribute(training, packets.metrics_in(returned.content))
         return vector, SecureReply(metric_names=names, own_state=own_state)
 
 
-def _read(message: Message) -> EnrolInstruction | TrainInstruction:
-    if not compatibility.is_for_numpy_client(message.content):
-        return packets.from_content(packets.INSTRUCTION, message.content)
-    ins = compatibility.fit_ins(message.content)
-    return packets.from_list(
-        packets.INSTRUCTION, ins.config, map(packets.view, ins.parameters.tensors)
-    )
-
-
-def _answer(message: Message, reply: Reply, theirs: Message | None) -> Message:
+def _answer(message: Message, reply: Reply, returned: Message | None) -> Message:
     """Our reply in place of the handler's arrays. Its metrics and other records stay."""
-    content = RecordDict(packets.handlers_records(theirs.content) if theirs else {})
+    content = RecordDict(packets.handlers_records(returned.content) if returned else {})
     if not compatibility.is_for_numpy_client(message.content):
         content.update(packets.Encoder().content(reply))
         return Message(content, reply_to=message)
     result = FitRes(Status(Code.OK, ""), Parameters([], packets.NPY), 0, {})
-    if theirs:
-        result = compatibility.fit_res(theirs.content)
+    if returned:
+        result = compatibility.fit_res(returned.content)
     result.parameters = Parameters(packets.Encoder().tensors(reply), packets.NPY)
     result.metrics = {**result.metrics, packets.HEADER: packets.header(reply)}
     is_empty = not result.parameters.tensors
     content.update(compatibility.records_of(result))
-    for record in content.array_records.values() if is_empty else []:
-        record.clear()  # Flower's stand-in for no arrays breaks its own arrays_size_mod
+    if is_empty:  # Flower's placeholder for no arrays breaks its own arrays_size_mod
+        for record in content.array_records.values():
+            record.clear()
     return Message(content, reply_to=message)

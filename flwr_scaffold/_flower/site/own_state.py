@@ -149,12 +149,12 @@ def _checksum(text: str, data: Arrays) -> str:
 
 
 def _run_id(context: Context, state_dir: StateDir, instruction: Instruction | None) -> str | None:
-    """Our run id. An evaluation does not name it, so it is noted in the folder of Flower's run."""
+    """Our run id. An evaluation does not name it, so it is stored in the folder of Flower's run."""
     if not (folder := site_folder(context, state_dir)):
         return instruction.run_id if instruction else None
-    note = folder / "series.safetensors"
-    noted: str | None = json.loads(storage.read(note)[1])["series"] if note.exists() else None
-    if instruction and instruction.run_id != noted:
+    path = folder / "series.safetensors"
+    stored: str | None = json.loads(storage.read(path)[1])["series"] if path.exists() else None
+    if instruction and instruction.run_id != stored:
         with suppress(ScaffoldError):  # a site that cannot write still trains
-            storage.write(note, {}, json.dumps({"series": instruction.run_id}), durable=True)
-    return instruction.run_id if instruction else noted
+            storage.write(path, {}, json.dumps({"series": instruction.run_id}), durable=True)
+    return instruction.run_id if instruction else stored

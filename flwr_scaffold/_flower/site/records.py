@@ -24,8 +24,8 @@ def encode(records: dict[str, Any]) -> tuple[str, Arrays]:
     found = [
         [key, kind, list(record.items())]
         for key, record in records.items()
-        for kind, of_kind in _KINDS.items()
-        if isinstance(record, of_kind)
+        for kind, record_type in _KINDS.items()
+        if isinstance(record, record_type)
     ]
     return json.dumps(found, default=plain), data
 

@@ -1,4 +1,4 @@
-"""A site's part in a secure sum, through Flower's own mod for SecAgg+."""
+"""A site's contribution to a secure sum, through Flower's own mod for SecAgg+."""
 
 from collections.abc import Callable
 
@@ -14,30 +14,31 @@ from ..._core.errors import ScaffoldError
 from ..._core.messages import SecureReply
 from ..wire import compatibility, packets
 
-Part = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
+Contribution = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
+Train = Callable[[Message], Contribution]
 
 
 class NothingToTrainError(Exception):
-    """Takes a site out of one sum, past Flower's mod."""
+    """Raised through Flower's mod, to take the site out of one sum."""
 
 
-def answer_stage(message: Message, context: Context, part: Callable[[Message], Part]) -> Message:
-    """A site's answer to one of the four stages. In the third, `part` trains."""
+def answer_stage(message: Message, context: Context, train: Train) -> Message:
+    """A site's answer to one of the four stages. In the third, `train` gives its contribution."""
     if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
         raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
 
-    class OnePart(NumPyClient):
+    class Contributor(NumPyClient):
         """The client that Flower's mod asks for."""
 
         def fit(
             self, parameters: NDArrays, config: dict[str, Scalar]
         ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-            vector, reply = part(compatibility.without_stage(message))
-            # In pieces, Flower's temporaries are small. All but the vector travels in the clear.
+            vector, reply = train(compatibility.without_stage(message))
+            # In pieces, Flower needs little memory. All but the vector travels in the clear.
             return blocks(vector), 1, {packets.HEADER: reply.model_dump_json()}
 
     def client_fn(context: Context) -> Client:
-        return OnePart().to_client()
+        return Contributor().to_client()
 
     try:
         return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)

@@ -16,16 +16,16 @@ from ..wire import packets
 
 StateDir = str | PathLike[str] | None
 
-KEY = "flwr-scaffold"  # with which our records in Context.state start
+KEY = "flwr-scaffold"  # the keys of our records in Context.state start with it
 
 # A SuperNode is known to keep 100 MB of Context.state, and drops 200 MB without a word.
 LARGEST_CONTEXT = 100e6  # bytes
-_CONTEXT_LIMIT = 64 * 2**20  # up to which we add our own records
+_CONTEXT_LIMIT = 64 * 2**20  # bytes. We add no records that would take it past this.
 
 
 def read_site_state(context: Context, state_dir: StateDir = None) -> SiteState | None:
     """What this site has stored in this run, if anything. Give the ``state_dir`` it trains with."""
-    return copy.deepcopy(load_state(SiteStore(context, state_dir)))  # off the mapped file
+    return copy.deepcopy(load_state(SiteStore(context, state_dir)))  # a copy outlasts the file
 
 
 class SiteStore:

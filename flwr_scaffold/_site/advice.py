@@ -1,6 +1,6 @@
-"""What a site knows about its handler and cannot put right, in words that fit every reading.
+"""The warnings and errors about a user's training loop.
 
-A notice travels in the reply, and the server logs it once.
+A warning travels in the site's reply, and the server logs it once.
 """
 
 import sys
@@ -18,7 +18,7 @@ UNDONE = (
 MOVING_MASK = (
     "The weights that have a gradient change from round to round, as under a moving mask. A "
     "control corrects only those of the site's last round, so the rest drift as under FedAvg. "
-    "Keep a mask for several rounds, or rest whole parameters."
+    "Keep a mask for several rounds, or freeze whole parameters."
 )
 UNEVEN_BACKWARD = (
     "Optimisers step inside backward, and some parameters were left out of some steps. Those are "
@@ -59,10 +59,6 @@ def no_step_seen(changed: Sequence[str]) -> str:
     return f"It changed {listed(changed)} with no step that the mod could see. {remedies}"
 
 
-def foreign_step(optimizer: str) -> str:
-    return f"{optimizer} has a step of its own. What that does inside is not in the control."
-
-
 def changed_before_a_step(names: Sequence[str]) -> str:
     return (
         f"{listed(names)} took steps with no correction, having been changed or copied "
@@ -87,7 +83,7 @@ def mask_has_moved(old: Arrays, new: Arrays) -> bool:
     names, share = (matrices, 0.25) if len(matrices) > 1 else (names, 1.0)
 
     def has_moved(name: str) -> bool:
-        before, now = (sample(each[name], 1024) != 0 for each in (old, new))
+        before, now = (sample(gradient[name], 1024) != 0 for gradient in (old, new))
         came, went = np.sum(now & ~before), np.sum(before & ~now)
         return bool(came >= share * now.sum() > 0 and went >= share * before.sum() > 0)
 
