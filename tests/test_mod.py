@@ -23,7 +23,7 @@ from flwr_scaffold.clientapp import ScaffoldMod, correct_gradients
 
 from . import reference
 from .fedavg import fedavg, fedavg_app
-from .federation import Federation, site_of, train, warnings_in
+from .federation import Deployed, Federation, header, site_of, train, warnings_in
 from .problems import Network, Quadratic, Regression, arrays_of, flat
 
 
@@ -144,6 +144,30 @@ def test_a_mod_site_keeps_anchors_in_the_folder_of_its_node_config(tmp_path):
     assert len(state.control) == 5 and run.metrics[2]["scaffold/control-lag"] > 0
     for name, control in state.control.items():
         assert_allclose(control, np.mean([draw[name] for draw in draws], 0), atol=1e-6)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("under_the_mod", [True, False])
+def test_after_a_resume_new_nodes_show_from_their_folders_that_they_held_the_controls(
+    under_the_mod, killed, tmp_path, caplog
+):
+    def final(name, rounds, kill_in=None):
+        def respond(site, message, context):
+            reply = federation.handle(message, context)
+            if header(message)["round"] == kill_in:
+                raise KeyboardInterrupt
+            return reply
+
+        problem = Quadratic()
+        app = problem.in_numpy("message").app if under_the_mod else problem.app("message")
+        federation = Federation(app, 4, node_config={"state-dir": str(tmp_path / "sites")})
+        federation.respond = respond
+        grid, folder = Deployed(federation), tmp_path / name
+        return train("message", grid, problem.initial(), rounds, state_dir=folder).final
+
+    with contextlib.suppress(KeyboardInterrupt):
+        final("resumed", 2 + killed, kill_in=3)
+    assert final("resumed", 5) == final("unbroken", 5) and not warnings_in(caplog)
 
 
 # Handlers for problem Q in two coordinates, `a` and `b`, which start out equal.

@@ -124,7 +124,7 @@ class EnrolReply(Reply):
     GROUPS = ("delta",)
 
     init: Init | None = None  # the first control that it gave
-    previous_version: str = ""  # of the control that it held before, in case its reply was lost
+    held_versions: list[str] = []  # of the controls that it can show it has held in this run
     layout: Layout | None = None  # none under the mod
     whole_model: bool  # it must be sent the frozen and tied arrays too
 

@@ -29,11 +29,14 @@ def without_control(
 ) -> EnrolReply:
     """A reply that says which site this is, and which control it holds, if any."""
     state = load_state(store)
+    # A resume is a new run to Flower, so the counted control may be in an earlier run's folder.
+    # And if the site's last reply was lost, the counted one is the one before its latest.
+    states = filter(None, [state, *map(load_state, store.before_resumes(instruction.run_id))])
     return EnrolReply(
         request_id=instruction.request_id,
         site=store.site,
         version=digest(state.control) if state else "",
-        previous_version=state._metadata.previous if state else "",
+        held_versions=[v for old in states for v in (digest(old.control), old._metadata.previous)],
         stored=True,
         layout=layout,
         whole_model=whole_model,

@@ -27,6 +27,8 @@ class Store(Protocol):
 
     def write(self, name: str, groups: dict[str, Arrays], metadata: str) -> None: ...
 
+    def before_resumes(self, run_id: str) -> Iterator["Store"]: ...
+
 
 @dataclass(frozen=True)
 class AnchorSummary:

@@ -19,7 +19,7 @@ from ..._core.messages import Instruction, OwnStateReport, TrainInstruction
 from ..wire import packets
 from ..wire.compatibility import SECAGG_STATE
 from . import records
-from .store import KEY, LARGEST_CONTEXT, StateDir, site_folder, site_id
+from .store import KEY, LARGEST_CONTEXT, RUN_ID_FILE, StateDir, run_id_in, site_folder, site_id
 
 _STAMP_KEY = f"{KEY}.stamp"
 
@@ -152,9 +152,10 @@ def _run_id(context: Context, state_dir: StateDir, instruction: Instruction | No
     """Our run id. An evaluation does not name it, so it is stored in the folder of Flower's run."""
     if not (folder := site_folder(context, state_dir)):
         return instruction.run_id if instruction else None
-    path = folder / "series.safetensors"
-    stored: str | None = json.loads(storage.read(path)[1])["series"] if path.exists() else None
-    if instruction and instruction.run_id != stored:
+    if not instruction:
+        return run_id_in(folder)
+    if instruction.run_id != run_id_in(folder):
         with suppress(ScaffoldError):  # a site that cannot write still trains
-            storage.write(path, {}, json.dumps({"series": instruction.run_id}), durable=True)
-    return instruction.run_id if instruction else stored
+            metadata = json.dumps({"series": instruction.run_id})
+            storage.write(folder / RUN_ID_FILE, {}, metadata, durable=True)
+    return instruction.run_id

@@ -2,6 +2,9 @@
 
 import copy
 import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from ..wire import packets
 StateDir = str | PathLike[str] | None
 
 KEY = "flwr-scaffold"  # the keys of our records in Context.state start with it
+RUN_ID_FILE = "series.safetensors"
 
 # A SuperNode is known to keep 100 MB of Context.state, and drops 200 MB without a word.
 LARGEST_CONTEXT = 100e6  # bytes
@@ -65,6 +69,23 @@ class SiteStore:
             f"{size / 1e6:.0f} MB is more than Context.state can be trusted with. "
             "Give the site a state_dir."
         )
+
+    def before_resumes(self, run_id: str) -> Iterator["SiteStore"]:
+        """The site's stores in the earlier Flower runs that had this run id of ours."""
+        if not self.folder:
+            return
+        for folder in self.folder.parent.parent.glob(f"run-*/{self.folder.name}"):
+            if folder != self.folder and run_id_in(folder) == run_id:
+                earlier = copy.copy(self)
+                earlier.folder = folder
+                yield earlier
+
+
+def run_id_in(folder: Path) -> str | None:
+    """Our run id, if the site has stored it in this folder of one of Flower's runs."""
+    with suppress(ScaffoldError):
+        return str(json.loads(storage.read(folder / RUN_ID_FILE)[1])["series"])
+    return None
 
 
 def _key(name: str) -> str:

@@ -190,7 +190,7 @@ class Enrolment:
             weight = weight_of(reply, self._state.settings.weighting)
             ledger.enter_first(reply.site, node, weight, reply.version)
         version = ledger.entries[reply.site].version if reply.site in ledger.entries else ""
-        if version and version in (reply.version, reply.previous_version):
+        if version and version in (reply.version, *reply.held_versions):
             ledger.hand_over(reply.site, node)
         return reply.stored and version == reply.version
 
