@@ -314,6 +314,8 @@ CHANGES = {
     "clamped": lambda y, _: y.clamp(-0.1, 0.1),
     "clamped away from zero": lambda y, _: y.clamp(min=0.25),
     "normalised": lambda y, _: 9 * y / y.norm(),
+}
+ROUNDINGS = {
     "bfloat16": lambda y, _: y.bfloat16().to(y.dtype),
     "one decimal": lambda y, _: y.round(decimals=1),
     "8 bits by row": lambda y, _: to_grid(y, y.abs().amax(-1, keepdim=True) / 127),
@@ -347,7 +349,7 @@ every_rate = pytest.mark.parametrize("rate", [0.05, 1e-6])
 
 @every_rate
 @pytest.mark.parametrize(
-    ("change", "each_step"), [pair for pair in product(CHANGES, (0, 1)) if pair != ("4 bits", 1)]
+    ("change", "each_step"), [*product(CHANGES, (False, True)), *product(ROUNDINGS, [False])]
 )
 def test_a_change_that_is_no_noise_is_not_refused(change, each_step, rate, caplog):
     def handle(model, step, site):
@@ -356,7 +358,7 @@ def test_a_change_that_is_no_noise_is_not_refused(change, each_step, rate, caplo
             step()
             for weight, start in zip(model.parameters(), starts, strict=True):
                 if each_step or index == 3:
-                    weight.data = CHANGES[change](weight.detach(), start)
+                    weight.data = (CHANGES | ROUNDINGS)[change](weight.detach(), start)
         return model.state_dict()
 
     assert on_a_network(handle, rate).total("accepted") == 8

@@ -24,17 +24,17 @@ def uncorrected() -> Iterator[None]:
     _paused.append(thread := threading.get_ident())
     blocks_begun[thread] += 1
     try:
-        _tell_listeners()
+        _call_listeners()
         yield
     finally:
         _paused.remove(thread)
-        _tell_listeners()
+        _call_listeners()
 
 
 def is_paused(thread: int) -> bool:
     return thread in _paused
 
 
-def _tell_listeners() -> None:
+def _call_listeners() -> None:
     for listener in list(listeners):
         listener()

@@ -6,19 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core import codec
-from .._core.algorithm import (
-    Arrays,
-    in_blocks,
-    next_control,
-    norm,
-    sgd_move,
-    squared_norm,
-    starting_control,
-    untrained_part,
-    widen,
-    zero_control,
-)
+from .._core import algorithm, codec
+from .._core.algorithm import Arrays, in_blocks, sgd_move, squared_norm, widen, zero_control
 from .._core.errors import ScaffoldError
 from .._core.messages import MOST_WARNINGS, Source, TrainInstruction, TrainReply
 from .._core.storage import digest
@@ -89,13 +78,13 @@ class SiteRound:
         bits, seed = instruction.bits, f"{instruction.seed}/{self._store.site}"
         # c_i⁺ is the mean of the K gradients, and Δc_i = c_i⁺ − c_i.
         gradient = training.mean_gradient
-        old = starting_control(correction.control, correction.global_control, gradient)
+        old = algorithm.starting_control(correction.control, correction.global_control, gradient)
         step_sums, gap = _derivable(training, old, correction.global_control)
         delta = {name: np.subtract(new, old[name], out=new) for name, new in gradient.items()}
         # The site keeps what the server will compute from the delta as sent (L5).
         sent = codec.encode(delta, bits, f"{seed}/delta")
-        control = next_control(old, codec.decode(sent, bits, correction.model))
-        control |= untrained_part(correction.control, gradient, instruction.forget)
+        control = algorithm.next_control(old, codec.decode(sent, bits, correction.model))
+        control |= algorithm.untrained_part(correction.control, gradient, instruction.forget)
         stored = not control or save_state(
             self._store,
             control,
@@ -183,4 +172,4 @@ def _derivable(
         size = math.sqrt(weights) + step_sum * math.sqrt(gradients)
         if math.sqrt(errors) <= 2 * rounding * size < math.inf:
             step_sums[name] = step_sum
-    return step_sums, norm([np.array(gaps)]) if gaps and len(gaps) == len(old) else None
+    return step_sums, math.hypot(*gaps) if gaps and len(gaps) == len(old) else None

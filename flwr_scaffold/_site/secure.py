@@ -69,7 +69,11 @@ class SecureRound:
         before, last = ({}, _Metadata()) if instruction.afresh else (self._counted, self._last)
         ends, gradient = _untied(training.end, training), _untied(training.mean_gradient, training)
         changed, untrained = ends | training.buffers, self._untrained(gradient)
-        _refuse_resized(training.buffers, x)
+        if resized := [name for name, array in changed.items() if array.shape != x[name].shape]:
+            raise ScaffoldError(
+                f"Training has changed the shape of {resized[0]!r}, for which a secure sum has no "
+                "room. Pass one batch through the model before you give it to the strategy."
+            )
 
         arrays, after = {}, {}
         for key, shape in contribution.shapes_of(x, instruction.controls).items():
@@ -130,15 +134,6 @@ class SecureRound:
         now = {name: fingerprint(c[name]) if name in c else "" for name in names}
         changed = {name for name, (_, was) in before.items() if was != now.get(name)}
         return {k: (age, now[k]) for k, age in algorithm.next_ages(ages, names, changed).items()}
-
-
-def _refuse_resized(buffers: Arrays, model: Arrays) -> None:
-    for name, buffer in buffers.items():
-        if buffer.shape != model[name].shape:
-            raise ScaffoldError(
-                f"Training has changed the shape of {name!r}, for which a secure sum has no room. "
-                "Pass one batch through the model before you give it to the strategy."
-            )
 
 
 def _find(store: Store, sum_id: str) -> tuple[Arrays, _Metadata, str]:

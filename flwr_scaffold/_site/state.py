@@ -3,6 +3,7 @@
 It need not be reliable: the server has the control, and repairs a site that loses it.
 """
 
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -131,5 +132,6 @@ def save_state(
         logger.warning("Site %r keeps no state, so the server will send it: %s", store.site, error)
         return False
     if store.folder:
-        Trace.delete_all(store.folder, keep=metadata.trace)
+        for folder in set(store.folder.glob("anchors-*")) - {trace and trace.folder}:
+            shutil.rmtree(folder, ignore_errors=True)
     return True

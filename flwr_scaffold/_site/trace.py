@@ -31,12 +31,6 @@ class Trace:
             )
         return cls(parent / f"anchors-{uuid.uuid4().hex}", {})
 
-    @staticmethod
-    def delete_all(parent: Path, keep: str | None) -> None:
-        for folder in parent.glob("anchors-*"):
-            if folder.name != keep:
-                shutil.rmtree(folder, ignore_errors=True)
-
     def append(self, anchor: Arrays, draw: Arrays) -> None:
         storage.write(self._path(self._written), {"anchor": anchor, "draw": draw})
         self._written += 1

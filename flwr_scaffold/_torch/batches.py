@@ -88,7 +88,7 @@ def count_examples(loader: Loader, steps: int | None) -> int:
         if may_be_endless and count == _MOST_COUNTED:
             raise ScaffoldError(f"train_loader has not ended after {count:,} batches. {_REMEDY}")
         examples += _size_of(batch, exact=True)
-        doubtful |= not _has_one_target_a_row(_tensors(batch)[-1])
+        doubtful |= not _is_one_value_per_row(_tensors(batch)[-1])
     if doubtful:
         logger.warning(
             f"Counted {examples} examples, taking each batch's first dimension for them. If "
@@ -110,7 +110,7 @@ def _size_of(batch: Any, exact: bool) -> int:
     if sizes and sizes[0] == sizes[-1]:  # the inputs and the targets agree
         return sizes[0]
     # Inputs that are time-first, with a target for each sequence.
-    if tensors and _has_one_target_a_row(tensors[-1]) and sizes[-1] in tensors[0].shape[:2]:
+    if tensors and _is_one_value_per_row(tensors[-1]) and sizes[-1] in tensors[0].shape[:2]:
         return sizes[-1]
     if exact:
         shapes = [list(tensor.shape) for tensor in tensors]
@@ -118,7 +118,7 @@ def _size_of(batch: Any, exact: bool) -> int:
     return 1
 
 
-def _has_one_target_a_row(targets: torch.Tensor) -> bool:
+def _is_one_value_per_row(targets: torch.Tensor) -> bool:
     return targets.shape[1:].numel() == 1
 
 

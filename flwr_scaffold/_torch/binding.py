@@ -57,7 +57,12 @@ class Binding:
             arrays = dict(zip(names, arrays.values(), strict=True)) if rename else arrays
             self._own_names = dict(zip(arrays, names, strict=True))
         else:
-            self._own_names = _find_all([*arrays, *absent], own, model)
+            names = [*arrays, *absent]
+            self._own_names = find(names, own, getattr(model, "peft_config", ()))
+            if lacking := next((name for name in names if name not in self._own_names), None):
+                raise ScaffoldError(
+                    f"The server has {lacking!r}, which this site's model lacks. {_REMEDY}"
+                )
         self.arrays = arrays
         self._tensors = {name: own[own_name] for name, own_name in self._own_names.items()}
         for name, array in arrays.items():
@@ -72,12 +77,11 @@ class Binding:
         self.trained = self._with_role("trained")
         self.frozen = self._with_role("frozen")
         # These are never sent, so a change to them would be lost.
-        self._watched = [*self.frozen] + [
-            name
-            for name, tensor in own.items()
-            if tensor not in known
-            and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
-        ]
+        self._watched = [*self.frozen]
+        for name, tensor in own.items():
+            may_change = tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+            if may_change and tensor not in known:
+                self._watched.append(name)
 
     def load(self) -> None:
         for name, array in self.arrays.items():
@@ -141,16 +145,6 @@ class Binding:
 
 def _bare(name: str) -> str:
     return _WRAPPER_PREFIX.sub("", name)
-
-
-def _find_all(names: list[str], own: Parameters, model: nn.Module) -> dict[str, str]:
-    found = find(names, own, getattr(model, "peft_config", ()))
-    for name in names:
-        if name not in found:
-            raise ScaffoldError(
-                f"The server has {name!r}, which this site's model lacks. {_REMEDY}"
-            )
-    return found
 
 
 def _size_like(tensor: torch.Tensor, array: NDArray) -> None:

@@ -106,7 +106,7 @@ class Corrector:
                 result.step_sums[name] = counts[tracked] * tracked.rate
             if probe := self._probes.get(id(tracked.parameter)):
                 found, was_undone = probe.inspect(name, refuses_noise=correction.refuses_noise)
-                result.ranges |= {name: found} if found else {}
+                result.ranges[name] = found
                 if was_undone:
                     correction.warn(advice.UNDONE)
         if guarded := float(self._guarded_steps):

@@ -5,7 +5,6 @@ The warm start and the audit both use it.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +18,12 @@ from .optimizers import held_by, is_foreign
 from .probe import probes_for
 from .snapshot import Snapshot
 from .tensors import Count, Parameters, Taken, to_arrays, wide
+
+_RATE_WAS_PUT_BACK = (
+    "The pass that holds the model still changed the learning rate, which was put back. A "
+    "scheduler that is kept across rounds has counted that pass: do not step it while the site is "
+    "`enrolling`, or use ScaffoldMod, which has no such pass."
+)
 
 
 class GradientPass:
@@ -38,14 +43,14 @@ class GradientPass:
         """A block for the loop. Afterwards the model and the optimiser are put back."""
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         modes = [(module, module.training) for module in model.modules()]
-        groups = self._optimizer.param_groups
-        rates = [(group, float(group["lr"])) for group in groups if "lr" in group]
+        rates = self._learning_rates()
         for parameter in self._trained.values():
             parameter.grad = None
         try:
             with Hooks(self, self._optimizer, refuses_noise=self._refuses_noise).installed():
                 yield
-            _restore_rates(rates)
+            if rates != self._learning_rates():
+                logger.warning(_RATE_WAS_PUT_BACK)
         finally:
             for snapshot in self._snapshots.values():
                 snapshot.restore()
@@ -84,8 +89,7 @@ class GradientPass:
     def ranges(self) -> dict[str, WeightRange]:
         """Where the probed weights have been. It raises if there was noise between the steps."""
         probes = {name: self._probes.get(id(weight)) for name, weight in self._trained.items()}
-        found = {k: probe.inspect(k, refuses_noise=True)[0] for k, probe in probes.items() if probe}
-        return {name: weight_range for name, weight_range in found.items() if weight_range}
+        return {k: probe.inspect(k, refuses_noise=True)[0] for k, probe in probes.items() if probe}
 
     def mean_gradient(self) -> Arrays:
         """The result, which is empty if no step had a gradient."""
@@ -93,18 +97,9 @@ class GradientPass:
             return {}
         return to_arrays(self._trained, torch._foreach_div(self._sums, float(self.count)))
 
+    def _learning_rates(self) -> list[float]:
+        return [float(group.get("lr", 0)) for group in self._optimizer.param_groups]
+
     def _look(self, *, corrected: bool) -> None:
         for probe in self._probes.values():
             probe.look(corrected=corrected)
-
-
-def _restore_rates(rates: list[tuple[dict[str, Any], float]]) -> None:
-    changed = [(group, rate) for group, rate in rates if float(group["lr"]) != rate]
-    for group, rate in changed:
-        group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
-    if changed:
-        logger.warning(
-            "The pass that holds the model still changed the learning rate, which was put back. "
-            "A scheduler that is kept across rounds has counted that pass: do not step it while "
-            "the site is `enrolling`, or use ScaffoldMod, which has no such pass."
-        )

@@ -7,8 +7,7 @@ import torch
 from .._core.algorithm import Arrays, NDArray
 from .._core.errors import ScaffoldError
 from .._site.gradients import OnHost
-from . import tensors
-from .tensors import Count, clipped, dot, refuse_unusable, to_array, to_tensor, total, wide
+from .tensors import beside, clipped, dot, refuse_unusable, to_array, to_tensor, total, wide
 
 
 class OnDevice(OnHost):
@@ -25,12 +24,12 @@ class OnDevice(OnHost):
     def beside(self, array: NDArray, gradient: torch.Tensor) -> torch.Tensor:
         return torch.tensor(array, dtype=wide(gradient), device=gradient.device)
 
-    def guard_factor(self, pairs: list[tuple[Any, Any]], size: float) -> Count:
+    def guard_factor(self, pairs: list[tuple[Any, Any]], size: float) -> Any:
         products = [dot(draw.reshape(-1).to(own.dtype), own.reshape(-1)) for draw, own in pairs]
         return clipped(total(products) / size)
 
-    def add(self, gradient: torch.Tensor, guard_factor: Count, correction: Any) -> Any:
-        scaled = tensors.beside(guard_factor, gradient) * correction.to(gradient.device)
+    def add(self, gradient: torch.Tensor, guard_factor: Any, correction: Any) -> Any:
+        scaled = beside(guard_factor, gradient) * correction.to(gradient.device)
         return (scaled + gradient).to(gradient.dtype)
 
     def zeros(self, name: str, model: Arrays, example: Any) -> torch.Tensor:

@@ -38,12 +38,12 @@ class Probe:
             self._locate()
         self._samples.append(self._flat.index_select(0, self._offsets))
 
-    def inspect(self, name: str, *, refuses_noise: bool) -> tuple[noise.WeightRange | None, bool]:
+    def inspect(self, name: str, *, refuses_noise: bool) -> tuple[noise.WeightRange, bool]:
         """The weights' range over all steps, and whether the loop has undone corrected steps."""
         rows = to_array(torch.cat([*self._stacks, torch.stack(self._samples)])).astype(np.float64)
         before, after, corrected = rows[::2], rows[1::2], rows[self._is_corrected]
         if noise.has_diverged(rows):  # the server will say so
-            return None, False
+            return noise.WeightRange(*np.full((4, rows.shape[1]), np.nan)), False
         found = noise.WeightRange(rows.min(0), rows.max(0), abs(after - before).max(0), after[-1])
         if refuses_noise and _keeps_leaving_its_range(before, after):
             raise noise.refusal(f"between steps, {name!r} keeps leaving the range of those steps")

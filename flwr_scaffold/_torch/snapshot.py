@@ -14,10 +14,11 @@ class Snapshot:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._weights = {weight: weight.detach().clone() for weight in parameters_of(optimizer)}
-        self._gradients = {p: p.grad if p.grad is None else p.grad.clone() for p in self._weights}
+        self._gradients = {weight: _copied(weight.grad) for weight in self._weights}
         state = {key: copy.deepcopy(values) for key, values in optimizer.state.items()}
-        settings = vars(optimizer), *optimizer.param_groups
-        self._dicts: list[Any] = [(optimizer.state, state), *((k, dict(k)) for k in settings)]
+        self._dicts: list[Any] = [(optimizer.state, state), (vars(optimizer), {**vars(optimizer)})]
+        for group in optimizer.param_groups:  # a learning rate may be a tensor
+            self._dicts.append((group, {key: _copied(value) for key, value in group.items()}))
 
     def weights_have_changed(self) -> bool:
         return not all(torch.equal(weight, saved) for weight, saved in self._weights.items())
@@ -33,3 +34,7 @@ class Snapshot:
         for live, saved in self._dicts:
             live.clear()
             live.update(saved)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if torch.is_tensor(value) else value

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import Context, Message
 from flwr.common import Code, FitIns, Parameters
 
 from ..._core.algorithm import Arrays, NDArray, as_held, cast_like, control_dtype, sample
@@ -21,6 +21,8 @@ from ..._site.gradients import GradientCorrector, OnHost
 from ..._site.imports import when_imported
 from ..._site.training import Correction, LocalResult
 from ..wire import compatibility, packets
+
+Next = Callable[[Message, Context], Message]
 
 _active: ContextVar[GradientCorrector] = ContextVar("corrector")
 
@@ -72,13 +74,13 @@ def instruction_in(ins: FitIns) -> EnrolInstruction | TrainInstruction:
 
 
 def train(
-    message: Message, correction: Correction, handler: Callable[[Message], Message]
+    message: Message, context: Context, handler: Next, correction: Correction
 ) -> tuple[Message, LocalResult | None]:
     """Run the handler once. Return its reply and, unless that is an error, what it trained."""
-    pauses = pause.blocks_begun[threading.get_ident()]
+    x, pauses = correction.model, pause.blocks_begun[threading.get_ident()]
     with correction.discarding_on_error():
         with _correcting(correction) as correctors:
-            reply = handler(_as_fedavg_sends_it(message, len(correction.model)))
+            reply = handler(_as_fedavg_sends_it(message, len(x)), context)
         was_paused = pause.blocks_begun[threading.get_ident()] > pauses
         try:
             arrays = _arrays_in(reply, message)
@@ -86,7 +88,7 @@ def train(
             raise ScaffoldError(f"The handler's reply cannot be read: {error}.") from error
         if arrays is None:
             return reply, None
-        returned = _aligned(arrays, correction.model)
+        returned = _aligned(arrays, x)
         if len(used := [corrector for corrector in correctors if corrector.stepped]) > 1:
             raise ScaffoldError(
                 "The mod corrects the optimisers of torch and of Keras, so the model was corrected "
@@ -96,18 +98,12 @@ def train(
         if not training.steps:
             training = _without_steps(returned, correction, correctors, was_paused)
     # A handler may train in another precision than the server's.
-    training.end = {name: cast_like(y, training.start[name]) for name, y in training.end.items()}
-    training.mean_gradient = {
-        name: gradient.astype(control_dtype(training.start[name]), copy=False)
-        for name, gradient in training.mean_gradient.items()
-    }
-    training.buffers = {
-        name: cast_like(array, correction.model[name])
-        for name, array in returned.items()
-        if name not in training.end
-        and name not in training.ties
-        and _has_changed(array, correction.model[name])
-    }
+    training.end = {name: cast_like(y, x[name]) for name, y in training.end.items()}
+    for name, gradient in training.mean_gradient.items():
+        training.mean_gradient[name] = gradient.astype(control_dtype(x[name]), copy=False)
+    for name, array in returned.items():
+        if name not in training.end and name not in training.ties and _has_changed(array, x[name]):
+            training.buffers[name] = cast_like(array, x[name])
     correction.check(training)
     return reply, training
 

@@ -1,6 +1,5 @@
 """SCAFFOLD as a mod, around an unchanged FedAvg handler of either API."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -14,10 +13,10 @@ from ..._site.round import SiteOptions, SiteRound
 from ..._site.secure import SecureRound
 from ..wire import compatibility, packets
 from . import handler, secagg
+from .handler import Next
 from .own_state import OwnState
+from .secagg import Contribution
 from .store import SiteStore, StateDir
-
-Next = Callable[[Message, Context], Message]
 
 
 class ScaffoldMod:
@@ -65,18 +64,16 @@ class ScaffoldMod:
         self._state_dir, self._secure = state_dir, bool(secure_aggregation)
 
     def __call__(self, message: Message, context: Context, call_next: Next) -> Message:
-        def handle(plain: Message) -> Message:
-            return call_next(plain, context)
-
         category, _, action = message.metadata.message_type.partition(".")
         if category != MessageType.TRAIN or not (self._secure or action in ("", "default")):
             own = OwnState(context, self._state_dir)
-            answer = handle(message)
+            answer = call_next(message, context)
             own.save()
             return answer
         compatibility.refuse_rewriters()
         if self._secure and compatibility.is_stage(message.content):
-            return secagg.answer_stage(message, context, partial(self._contribute, context, handle))
+            train = partial(self._contribute, context=context, call_next=call_next)
+            return secagg.answer_stage(message, context, train)
 
         if compatibility.is_for_numpy_client(message.content):
             instruction = handler.instruction_in(compatibility.fit_ins(message.content))
@@ -92,7 +89,7 @@ class ScaffoldMod:
             enrolled.own_state = own.save()
             return _answer(message, enrolled, None)
         site_round = SiteRound(instruction, store, self._options)
-        returned, training = handler.train(message, site_round.correction, handle)
+        returned, training = handler.train(message, context, call_next, site_round.correction)
         own_state = own.save()
         if not training:
             return returned
@@ -100,15 +97,13 @@ class ScaffoldMod:
         reply.own_state = own_state
         return _answer(message, reply, returned)
 
-    def _contribute(
-        self, context: Context, handle: Callable[[Message], Message], message: Message
-    ) -> secagg.Contribution:
+    def _contribute(self, message: Message, context: Context, call_next: Next) -> Contribution:
         """Train, for a secure sum."""
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)
         store = SiteStore(context, self._state_dir, instruction.run_id)
         secure_round = SecureRound(instruction, store, self._options)
-        returned, training = handler.train(message, secure_round.correction, handle)
+        returned, training = handler.train(message, context, call_next, secure_round.correction)
         own_state = own.save()
         if not training:
             raise ScaffoldError(f"The handler returned an error: {returned.error.reason}")

@@ -6,7 +6,6 @@ context and the copy, the one with the higher counter wins, and each reply repor
 """
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from flwr.app import ConfigRecord, Context
@@ -19,7 +18,7 @@ from ..._core.messages import Instruction, OwnStateReport, TrainInstruction
 from ..wire import packets
 from ..wire.compatibility import SECAGG_STATE
 from . import records
-from .store import KEY, LARGEST_CONTEXT, RUN_ID_FILE, StateDir, run_id_in, site_folder, site_id
+from .store import KEY, LARGEST_CONTEXT, StateDir, remembered_run_id, site_folder, site_id
 
 _STAMP_KEY = f"{KEY}.stamp"
 
@@ -42,7 +41,8 @@ class OwnState:
         self._context = context
         self._training_round = instruction.round if isinstance(instruction, TrainInstruction) else 0
         stamp = _Stamp.model_validate(dict(context.state.get(_STAMP_KEY, {})))
-        self._run_id = _run_id(context, state_dir, instruction) or stamp.run_id
+        named = instruction.run_id if instruction else ""
+        self._run_id = remembered_run_id(site_folder(context, state_dir), named) or stamp.run_id
         folder = self._run_id and site_folder(context, state_dir, self._run_id)
         self._path = folder / "own.safetensors" if folder else None
         # Flower may hand on the context of another run, whose counter means nothing here.
@@ -57,7 +57,7 @@ class OwnState:
         groups, metadata = storage.read(self._path)
         self._found, text = _parse(metadata)
         data = groups.get("bytes", {})
-        self._found.run_id, self._found.checksum = self._run_id, _checksum(text, data)
+        self._found.run_id, self._found.checksum = self._run_id, storage.digest(data, text)
         for key in self._own_records():
             del self._context.state[key]
         self._context.state.update(records.decode(text, data))
@@ -80,7 +80,7 @@ class OwnState:
         if not (own or found.counter):
             return None
         text, data = records.encode(own)
-        checksum = _checksum(text, data)
+        checksum = storage.digest(data, text)
         stamp = _Stamp(
             run_id=self._run_id,
             counter=found.counter + (checksum != found.checksum),
@@ -142,20 +142,3 @@ def _parse(metadata: str) -> tuple[_Stamp, str]:
     if isinstance(fields, list):  # format 4 has the records alone
         return _Stamp(counter=1), metadata
     return _Stamp.model_validate(fields["stamp"]), fields["records"]
-
-
-def _checksum(text: str, data: Arrays) -> str:
-    return storage.digest(data, text)
-
-
-def _run_id(context: Context, state_dir: StateDir, instruction: Instruction | None) -> str | None:
-    """Our run id. An evaluation does not name it, so it is stored in the folder of Flower's run."""
-    if not (folder := site_folder(context, state_dir)):
-        return instruction.run_id if instruction else None
-    if not instruction:
-        return run_id_in(folder)
-    if instruction.run_id != run_id_in(folder):
-        with suppress(ScaffoldError):  # a site that cannot write still trains
-            metadata = json.dumps({"series": instruction.run_id})
-            storage.write(folder / RUN_ID_FILE, {}, metadata, durable=True)
-    return instruction.run_id

@@ -20,7 +20,6 @@ from ..wire import packets
 StateDir = str | PathLike[str] | None
 
 KEY = "flwr-scaffold"  # the keys of our records in Context.state start with it
-RUN_ID_FILE = "series.safetensors"
 
 # A SuperNode is known to keep 100 MB of Context.state, and drops 200 MB without a word.
 LARGEST_CONTEXT = 100e6  # bytes
@@ -74,18 +73,23 @@ class SiteStore:
         """The site's stores in the earlier Flower runs that had this run id of ours."""
         if not self.folder:
             return
-        for folder in self.folder.parent.parent.glob(f"run-*/{self.folder.name}"):
-            if folder != self.folder and run_id_in(folder) == run_id:
-                earlier = copy.copy(self)
-                earlier.folder = folder
-                yield earlier
+        for folder in set(self.folder.parent.parent.glob(f"*/{self.folder.name}")) - {self.folder}:
+            with suppress(ScaffoldError):  # another run's damage is no reason to stop this one
+                if remembered_run_id(folder) == run_id:
+                    (earlier := copy.copy(self)).folder = folder
+                    yield earlier
 
 
-def run_id_in(folder: Path) -> str | None:
-    """Our run id, if the site has stored it in this folder of one of Flower's runs."""
-    with suppress(ScaffoldError):
-        return str(json.loads(storage.read(folder / RUN_ID_FILE)[1])["series"])
-    return None
+def remembered_run_id(folder: Path | None, named: str = "") -> str:
+    """Our run id. An evaluation does not name it, so it is kept in the folder of Flower's run."""
+    if not folder:
+        return named
+    path = folder / "series.safetensors"
+    stored: str = json.loads(storage.read(path)[1])["series"] if path.exists() else ""
+    if named and named != stored:
+        with suppress(ScaffoldError):  # a site that cannot write still trains
+            storage.write(path, {}, json.dumps({"series": named}), durable=True)
+    return named or stored
 
 
 def _key(name: str) -> str:
