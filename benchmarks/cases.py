@@ -45,6 +45,10 @@ class Case:
     inputs: Literal["small images", "images", "intents"] = "small images"
     freeze_after: int | None = None  # the last round in which BatchNorm takes statistics
 
+    def at(self, rate: float) -> "Case":
+        """The same case, with no search for a learning rate."""
+        return replace(self, first_rate=rate, rates=(rate,))
+
 
 SMALL_LENET = partial(networks.lenet, kernel=3, features=64)
 LENET = partial(networks.lenet, kernel=5, features=256)
@@ -64,9 +68,11 @@ CASES = {
     # Flower's PyTorch quickstart, at its own learning rate.
     "flower": Case(LENET, "alike", 4, 30, 0.1, (0.1,), MOMENTUM, inputs="images"),
 }
-REMEDIES = {
-    "frozen": replace(BATCHNORM, freeze_after=BATCHNORM.rounds // 4),
-    "groupnorm": replace(BATCHNORM, network=networks.with_groupnorm),
+# These are run only on request, each at one learning rate.
+VARIANTS = {
+    "frozen": replace(BATCHNORM, freeze_after=BATCHNORM.rounds // 4).at(0.4),
+    "groupnorm": replace(BATCHNORM, network=networks.with_groupnorm).at(0.4),
+    "head-1-usual": HEAD.at(0.003),
 }
 
 

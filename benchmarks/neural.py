@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import methods
-from .cases import CASES, REMEDIES, Folders
+from .cases import CASES, VARIANTS, Folders
 from .images import parser
 from .methods import METHODS, OURS, Settings
 
@@ -44,7 +44,7 @@ class Comparison:
     """The runs of one case."""
 
     def __init__(self, name: str, folders: Folders, results: Path) -> None:
-        self._name, self._case = name, (CASES | REMEDIES)[name]
+        self._name, self._case = name, (CASES | VARIANTS)[name]
         self._folders, self._results = folders, results
 
     def score(self, method: str, settings: Settings, seed: int) -> float:
@@ -95,14 +95,14 @@ class Comparison:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--intents", type=Path, help="CLINC150's folder, for the two heads")
-    arguments.add_argument("--cases", nargs="+", choices=CASES | REMEDIES, default=list(CASES))
+    arguments.add_argument("--cases", nargs="+", choices=CASES | VARIANTS, default=list(CASES))
     arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     arguments.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     arguments.add_argument("--results", type=Path, default=RESULTS)
     given = arguments.parse_args()
     given.results.parent.mkdir(parents=True, exist_ok=True)
     for name, method in product(given.cases, given.methods):
-        if (CASES | REMEDIES)[name].inputs == "intents" and not given.intents:
+        if (CASES | VARIANTS)[name].inputs == "intents" and not given.intents:
             print(f"{name}, {method}: left out, as it needs --intents")
             continue
         comparison = Comparison(name, Folders(given.data, given.intents), given.results)

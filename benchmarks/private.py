@@ -61,13 +61,16 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     arguments.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    arguments.add_argument("--budgets", nargs="+", type=float, default=BUDGETS)
+    arguments.add_argument("--rate", type=float, help="a learning rate, in place of the search")
     given = arguments.parse_args()
     for name, method in product(given.models, given.methods):
         trial = partial(run, name, method, folder=given.data)
-        tried = {rate: trial(BUDGETS[1], rate, 0)[0] for rate in MODELS[name][1]}
-        rate = max(tried, key=tried.__getitem__)
-        print(f"{name}, {method}, seed 0 by learning rate: {tried}", flush=True)
-        for budget in BUDGETS:
+        if not (rate := given.rate):
+            tried = {rate: trial(BUDGETS[1], rate, 0)[0] for rate in MODELS[name][1]}
+            rate = max(tried, key=tried.__getitem__)
+            print(f"{name}, {method}, seed 0 by learning rate: {tried}", flush=True)
+        for budget in given.budgets:
             scores, kept = np.transpose([trial(budget, rate, seed) for seed in (1, 2, 3)])
             seeds = f"{scores.mean():.1f} {scores.round(1)}, kept {kept.mean():.0f}%"
             print(f"{name}, {method} at {rate}, ε = {budget}: {seeds}", flush=True)
