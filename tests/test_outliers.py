@@ -145,11 +145,12 @@ def test_a_resume_is_equal_bit_for_bit(tmp_path):
         problem = Quadratic(curvatures=(1, 2, 4, 8, 3, 5), centres=(-40, 1, 2, 5, 3, 0), sites=6)
         problem.examples = [1] * 6
         run = limited(problem.in_numpy("message"), rounds, fraction=0.5, state_dir=folder)
-        return run.final, run.strategy.control, dict(run.strategy.members)
+        trust = {site: member.trust for site, member in run.strategy.members.items()}
+        return run.final, run.strategy.control, trust
 
     final(6, tmp_path)
     assert_equal(final(14, tmp_path), whole := final(14, None))
-    assert whole[2]["0"].trust < 1
+    assert whole[2]["0"] < 1
 
 
 def test_with_no_limit_a_broken_site_is_named_once_and_shown(caplog, tmp_path, capsys):
@@ -259,7 +260,12 @@ def test_on_a_network_a_site_with_fewer_steps_weighs_less_in_c(examples, guard, 
 
     start = {"a": np.zeros((1, 1)), "b": np.ones((1, 1))}
     run = train(
-        "message", Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 3), start, 2, guard=guard
+        "message",
+        Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 3),
+        start,
+        2,
+        guard=guard,
+        server_optimizer="sgd",
     )
     weights = np.multiply(examples, [1, 1, factor])
     assert run.strategy.control["a"] == pytest.approx(np.average([0.5, 1, 1.5], weights=weights))

@@ -92,7 +92,7 @@ def test_a_healthy_run_and_its_resume_give_no_warning(api, secure, tmp_path, cap
     ]
     assert all(" 4 sites" in line and "drift" in line and "kB up" in line for line in rounds)
     summary = next(line for line in said() if "SCAFFOLD:" in line)
-    assert "server_learning_rate=1.0" in summary and "None" not in summary
+    assert "step is spectral" in summary and "None" not in summary
 
 
 def test_a_fault_is_said_once_and_for_all_its_sites_in_one_line(api, caplog, said):

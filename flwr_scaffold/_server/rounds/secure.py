@@ -192,9 +192,9 @@ class SecureRound(Round[Totals]):
         )
         totals.ranges = contribution.next_ranges(total.peaks, instruction.ranges)
         summed = sorted(site_at[node] for node in result.replies)
-        self._fold(total, summed)
         for node, reply in result.replies.items():
             check_own_state(state, site_at[node], reply.own_state, self.number, report)
+        self._fold(total, summed)
         if len(names := {reply.metric_names for reply in result.replies.values()}) > 1:
             why = "Not every site reports the same, finite ones."
             report.warn("The metrics are left out", None, why)
