@@ -11,7 +11,9 @@ from .federation import arrays_in, warnings_in
 from .oracle import best_round
 from .storm import Storm
 
-SEEDS = range(*map(int, os.environ.get("STORMS", "0:16").split(":")))
+SEEDS = [*range(14), 32, 46]  # in the last two, a site has nothing to train
+if "STORMS" in os.environ:
+    SEEDS = range(*map(int, os.environ["STORMS"].split(":")))
 
 
 @pytest.fixture
