@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zlib
 from importlib.metadata import version
 from pathlib import Path
 
@@ -62,8 +63,13 @@ def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_pa
     check(*git, "init"), check(*git, "add", "."), check(*git, "commit", "-m", "Test")
     requirement = f"flwr-scaffold @ git+{project.as_uri()}"
 
-    # uv, which comes with Flower, shares its downloads with the one that Flower runs.
-    settings = {"UV_CACHE_DIR": str(tmp_path / "cache"), "UV_NATIVE_TLS": "1", "PYTHONPATH": ""}
+    # uv comes with Flower. Once this test has filled its cache, it runs offline.
+    cache = Path(sys.prefix, "uv-cache")
+    filled = (
+        cache / f"filled-{zlib.crc32((ROOT / 'pyproject.toml').read_bytes())}-{version('flwr')}"
+    )
+    settings = {"UV_CACHE_DIR": str(cache), "UV_OFFLINE": str(filled.exists()).lower()}
+    settings |= {"UV_NATIVE_TLS": "1", "PYTHONPATH": ""}
     uv, bare = [sys.executable, "-m", "uv"], tmp_path / "bare"
     environment, install = {**os.environ, **settings}, [*uv, "pip", "install", "--python", bare]
     check(*uv, "venv", "--python", sys.executable, bare, env=environment)
@@ -85,6 +91,7 @@ def test_flower_installs_the_package_from_a_git_url_in_a_bare_environment(tmp_pa
         bare / "bin/python", "-c", "import flwr_scaffold.clientapp", cwd=tmp_path, env=environment
     )
     assert list(bare.glob("lib/*/site-packages/flwr_scaffold/py.typed"))
+    filled.touch()
 
 
 def test_the_mod_trains_resumes_and_fails_aloud(tmp_path):
