@@ -99,7 +99,7 @@ def draw_all(cases: dict[str, Methods], path: Path) -> None:
 def draw_lenet(methods: Methods, path: Path) -> None:
     """The README's figure."""
     figure = Figure(figsize=(8.6, 2.9), layout="constrained")
-    title = "LeNet on Fashion-MNIST, at ten sites with two labels each"
+    title = "A small LeNet on Fashion-MNIST, at ten sites with two labels each"
     axes = figure.add_subplot(title=title, xlabel="Round", ylabel="Test accuracy")
     draw(axes, methods)
     drawn = [method for method in (*STYLES, "pooled") if method in methods]
@@ -108,7 +108,7 @@ def draw_lenet(methods: Methods, path: Path) -> None:
         lines[method].set_label(f"{method}, tuned")
     drawn.sort(key=lambda method: -curve(methods[method])[-1])  # as the lines end
     handles = [lines[method] for method in drawn]
-    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False)
     figure.savefig(path, dpi=120)
 
 
