@@ -76,16 +76,20 @@ def main() -> None:
         0.9: [("summary", None), ("summary", 8), ("summary", 4)],
     }
     for momentum, options in variants.items():
-        seconds, held, sent = measure([], FedAvg(**ALONE), momentum)
-        print(f"FedAvg, momentum {momentum}: {seconds:.3f} s, {held / large.BYTES:.1f} copies")
+        plain_seconds, plain_held, plain_sent = measure([], FedAvg(**ALONE), momentum)
+        copies = plain_held / large.BYTES
+        print(f"FedAvg, momentum {momentum}: {plain_seconds:.3f} s, {copies:.1f} copies")
         for anchors, bits in options:
             with tempfile.TemporaryDirectory() as folder:
                 mod = ScaffoldMod(anchors=anchors, state_dir=folder)
-                ours = measure([mod], Scaffold(bits=bits, **ALONE), momentum)
+                # The server's step is not measured here, so it takes the quickest.
+                strategy = Scaffold(bits=bits, server_learning_rate=1.0, **ALONE)
+                seconds, held, sent = measure([mod], strategy, momentum)
             print(
-                f"  anchors={anchors}, bits={bits}: {ours[0] / seconds:.1f}× the time, "
-                f"{(ours[1] - held) / large.BYTES:.1f} more copies, "
-                f"{ours[2] / sent:.2f}× the traffic",
+                f"  anchors={anchors}, bits={bits}: {seconds:.3f} s, "
+                f"{seconds / plain_seconds:.1f}× the time, "
+                f"{(held - plain_held) / large.BYTES:.1f} more copies, "
+                f"{sent / plain_sent:.2f}× the traffic",
                 flush=True,
             )
 
