@@ -407,7 +407,9 @@ def test_bf16_ends_nearer_the_optimum_than_fedavg():
     assert errors[0] < 0.15 and errors[1] > 0.4
 
 
-@pytest.mark.parametrize("options", [{}, {"bits": 4, "server_momentum": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"server_optimizer": "sgd"}, {"bits": 4, "server_momentum": 0.5}], ids=str
+)
 def test_tied_arrays_stay_tied(api, options):
     class Tied(Network):
         def model(self):
@@ -420,7 +422,7 @@ def test_tied_arrays_stay_tied(api, options):
     run = train(api, problem.modded(api), problem.initial(), 3, **options)
     assert_equal(run.final["0.weight"], run.final["1.weight"])
     assert len(run.strategy.control) == 5 and run.total("accepted") == 18
-    if not options:
+    if "server_optimizer" in options:
         assert_allclose(run.models[1]["0.weight"], fedavg(problem, 1)["0.weight"], atol=1e-6)
 
 

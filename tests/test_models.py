@@ -57,7 +57,8 @@ def normalised():
 @pytest.mark.parametrize("build", [tied, unused, normalised, lambda: stack(freeze=True)])
 def test_with_zeros_round_one_is_fedavg_for_any_model(api, build):
     problem = Custom(build=build, sgd={"weight_decay": 0.5})
-    ours = train(api, problem.federation(api), problem.initial(), 1, init="zeros").final
+    options = {"init": "zeros", "server_optimizer": "sgd"}
+    ours = train(api, problem.federation(api), problem.initial(), 1, **options).final
     for name, array in fedavg(problem, 1).items():
         assert_allclose(ours[name], array, rtol=0, atol=1e-12)
 
@@ -80,7 +81,7 @@ def test_long_transposed_scalar_and_empty_parameters(api, sgd):
 
     problem = Tilted(steps=1, rate=0.5, sgd=sgd, dtype=torch.float32)
     initial = problem.initial() | {"long": np.zeros((400, 401), np.float32, order="F")}
-    run = train(api, problem.federation(api), initial, 2, init="zeros")
+    run = train(api, problem.federation(api), initial, 2, init="zeros", server_optimizer="sgd")
     # The sites' gradients are 1, 2 and 3 times the slope, so each round moves by minus the slope.
     assert_allclose(run.final["long"], -2 * slope, rtol=1e-5)
     assert_allclose(run.strategy.control["long"], 2 * slope, rtol=1e-6)
