@@ -41,7 +41,7 @@ def correct_drift(
             my_loop(model, optimizer, loader)
         return local.reply(num_examples=len(loader.dataset))
 
-    The first time a node is asked, the block runs with the parameters held still, and its mean
+    The first time a node is asked, the block runs without changing the model, and its mean
     gradient becomes the site's first control.
 
     ``anchors``, ``state_dir`` and ``send_raw_gradients`` are as for ``ScaffoldMod``.

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -68,7 +69,26 @@ def test_under_secure_aggregation_it_says_so_and_joins_no_sum():
     assert reasons == {NOTHING_TO_TRAIN} and run.total("accepted") == 3
 
 
-def test_its_control_and_its_anchors_stay_as_they_were():
+def test_a_scaler_that_skips_a_whole_first_round_keeps_its_lowered_scale():
+    """The gradient is 2, which overflows float16 at the first scale of 65,536 and at the next."""
+    app = ClientApp(mods=[ScaffoldMod()])
+
+    @app.train()
+    def handle(message, context):
+        x = torch.tensor(message.content["arrays"]["x"].numpy(), requires_grad=True)
+        scaler = torch.amp.GradScaler("cpu", 2.0**16 if site_of(context) else 1.0)
+        scaler.load_state_dict(dict(context.state.get("scaler", scaler.state_dict())))
+        scaler.scale(2 * x.half().float().sum()).backward()
+        scaler.step(sgd([x])), scaler.update()
+        context.state["scaler"] = ConfigRecord(scaler.state_dict())
+        content = {"arrays": ArrayRecord({"x": x}), "metrics": MetricRecord({"num-examples": 1})}
+        return Message(RecordDict(content), reply_to=message)
+
+    run = train("message", Federation(app, 2), {"x": np.zeros(1, np.float32)}, 3)
+    assert [metrics["scaffold/accepted"] for metrics in run.metrics.values()] == [1, 1, 2]
+
+
+def test_its_state_stays_as_it_was():
     def fit(site, number, arrays):
         if site == 1 and number > 1:
             return {"x": arrays[0]}, 0

@@ -32,9 +32,7 @@ class _Metadata(BaseModel):
     weight: float = 0.0  # w_i
     norm: float = 0.0  # w_i·‖c_i‖²
     trained: list[str] = []  # the arrays that have a control, in the order of their training
-    untrained: Untrained = Field(
-        default={}, alias="rests"
-    )  # those that kept it from an earlier round
+    untrained: Untrained = Field(default={}, alias="rests")  # those whose control is older
     told: list[str] = []  # the warnings that the site has logged
     returned: dict[str, list[float]] = {}  # a few of the weights that it returned
 
