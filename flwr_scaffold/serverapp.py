@@ -113,9 +113,7 @@ class Scaffold(MessageStrategy):
             raise ValueError(f"num_rounds must be 1 or more, not {num_rounds!r}.")
         train_config = ConfigRecord() if train_config is None else train_config
         evaluate_config = ConfigRecord() if evaluate_config is None else evaluate_config
-        self._check_monitor(
-            has_evaluate_fn=bool(evaluate_fn), fraction_evaluate=self.fraction_evaluate
-        )
+        self._check_monitor(has_evaluate_fn=bool(evaluate_fn))
         mailbox = Mailbox(grid, timeout, has_quorum=self._settings.quorum < 1)
         run = self._open_on(initial_arrays)
         if run.resumed > num_rounds:

@@ -7,7 +7,7 @@ import pytest
 from flwr.app import Array, ArrayRecord
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_scaffold import Scaffold, ScaffoldError
+from flwr_scaffold import Scaffold, ScaffoldError, ScaffoldStrategy
 
 from .federation import arrays_in, train, warnings_in
 from .problems import Network, Quadratic, evaluating
@@ -109,3 +109,36 @@ def test_a_monitor_needs_its_evaluation_and_our_own_loop():
         Scaffold(monitor="central/loss").start(Q.in_numpy("message"), arrays)
     with pytest.raises(ScaffoldError, match="monitor needs Scaffold's own start"):
         FedAvg.start(Scaffold(monitor="train/loss"), Q.in_numpy("message"), arrays)
+
+
+def test_a_metric_that_only_some_evaluations_give_can_be_monitored(api):
+    def evaluate(run, number):
+        return 1.0, {} if number % 3 else {"accuracy": [0.9, 0.5, 0.4][number // 3]}
+
+    run = train(api, Q.in_numpy(api), Q.initial(), 7, evaluate, monitor="central/accuracy")
+    assert run.strategy.best.round == 3
+
+
+def test_a_subclasses_own_central_evaluation_can_be_monitored():
+    class Own(ScaffoldStrategy):
+        def evaluate(self, server_round, parameters):
+            return LOSSES[server_round], {}
+
+    assert scripted("numpy-client", 8, kind=Own).strategy.best.round == 4
+
+
+@pytest.mark.parametrize(("away", "best"), [({3}, 1), (range(3, 99), 13), ({1}, 2)])
+def test_only_means_over_the_same_sites_are_compared(away, best, caplog):
+    """Without site 0 the mean distance is always lower. With it, it rises from round 1 on."""
+    federation, gone = evaluating("message"), []
+
+    def come_and_go(run, number):
+        if number + 1 in away and not gone:
+            gone.append(federation.disconnect(0))
+        elif number + 1 not in away and gone:
+            federation.reconnect(gone.pop())
+
+    options = {"monitor": "federated/loss", "fraction_evaluate": 1.0}
+    run = train("message", federation, Q.initial(), 13, come_and_go, **options)
+    assert run.strategy.best.round == best
+    assert "The sites behind 'federated/loss' have changed" in caplog.text

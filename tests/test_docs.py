@@ -37,7 +37,12 @@ from .problems import Quadratic
 from .sites import descend, sgd
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *ROOT.glob("docs/*.md"),
+    *ROOT.glob("examples/**/README.md"),
+]
 TUTORIAL, PERSONAL = ROOT / "docs/tutorial.md", ROOT / "docs/personal.md"
 Q = Quadratic()
 

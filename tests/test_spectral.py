@@ -5,9 +5,10 @@ import logging
 import numpy as np
 import pytest
 import torch
+from flwr.app import Array, ArrayRecord
 from numpy.testing import assert_allclose, assert_array_equal
 
-from flwr_scaffold import ScaffoldMod
+from flwr_scaffold import Scaffold, ScaffoldMod
 from flwr_scaffold.clientapp import correct_gradients
 
 from .fedavg import fedavg_app
@@ -260,3 +261,46 @@ def test_a_reply_whose_training_has_exploded_counts_as_lost(caplog):
 def test_gradients_that_grow_at_every_site_cost_one_round():
     run = train("message", exploding(lambda _, number: number >= 3), START, 4)
     assert [metrics["scaffold/accepted"] for metrics in run.metrics.values()] == [4, 4, 0, 4]
+
+
+def test_pruning_holds_under_a_quorum():
+    def prune(arrays, number):
+        return [array * (np.arange(array.shape[1]) % 2 if number > 2 else 1) for array in arrays]
+
+    federation = Federation(two_matrices(after=prune).app, 4, seconds={3: 2.5})
+    run = train("message", federation, START, 16, quorum=0.75, timeout=100)
+    assert run.total("late") and all(
+        not x[:, ::2].any() and x[:, 1::2].all() for x in run.final.values()
+    )
+
+
+def test_the_average_keeps_a_mask_and_lets_a_statistic_start_at_infinity():
+    def fit(site, number, arrays):
+        steps = correct_gradients([arrays[0] - site, arrays[1] - site, None, None])
+        model = {"a": arrays[0] - steps[0] / 4, "b": arrays[1] - steps[1] / 4}
+        mask, least = ([0.0, 1.0], [-2.0]) if number > 2 else arrays[2:]
+        return model | {"mask": np.array(mask), "least": np.array(least)}, 1
+
+    start = {
+        "a": START["0"],
+        "b": START["1"],
+        "mask": np.array([1.0, 0.0]),
+        "least": np.array([np.inf]),
+    }
+    run = train("message", Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 2), start, 4)
+    assert run.final["mask"].tolist() == [0, 1] and run.final["least"] == -2
+
+
+def test_the_sites_train_from_what_a_subclass_returns(tmp_path):
+    class Floored(Scaffold):
+        def aggregate_train(self, server_round, replies):
+            arrays, metrics = super().aggregate_train(server_round, replies)
+            floored = {
+                name: Array(np.maximum(array.numpy(), 0.1)) for name, array in arrays.items()
+            }
+            return ArrayRecord(floored), metrics
+
+    train("message", two_matrices(), START, 6, kind=Floored, state_dir=tmp_path)
+    run = train("message", federation := two_matrices(), START, 9, kind=Floored, state_dir=tmp_path)
+    assert run.final["0"].min() == 0.1 and run.metrics[9]["scaffold/momentum"] > 0
+    assert_array_equal(federation.models[9]["0"], run.models[8]["0"])

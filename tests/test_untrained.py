@@ -14,6 +14,7 @@ from flwr_scaffold import Scaffold, ScaffoldError, ScaffoldMod
 from .fedavg import fedavg_app
 from .federation import STRATEGIES, Federation, site_of, train, warnings_in
 from .problems import Quadratic
+from .reference import from_first_rounds
 
 Q = Quadratic()
 
@@ -95,6 +96,27 @@ def test_a_run_in_which_no_site_has_anything_to_train_says_so(api):
         run(api, federation_of(api, without_rows(lambda *_: True)), 2)
 
 
+def test_a_quick_site_without_rows_does_not_make_the_others_look_hung(caplog):
+    def seconds(site):
+        return 0.1 if site == 4 else 1 if federation.clock.now() < 5 else 20
+
+    federation = federation_of("message", without_rows(lambda site, _: site == 4), None, 5, seconds)
+    done = run("message", federation, 10, quorum=0.75)
+    assert done.total("accepted") == 40 and not warnings_in(caplog)
+
+
+def test_many_sites_without_rows_take_no_places_and_a_resume_is_the_same(tmp_path, caplog):
+    def sampled(rounds, **options):
+        federation = federation_of("message", without_rows(lambda site, _: site > 3), sites=24)
+        return train("message", federation, Q.initial(), rounds, fraction=1 / 12, seed=0, **options)
+
+    whole = sampled(25)
+    assert whole.metrics[25]["scaffold/accepted"] == 2 and not warnings_in(caplog)
+    idle = min(k for k, metrics in whole.metrics.items() if not metrics["scaffold/accepted"])
+    sampled(idle - 1, state_dir=tmp_path)
+    assert sampled(25, state_dir=tmp_path).final["x"] == whole.final["x"]
+
+
 def choosing(api, sites_of):
     class Choosing(STRATEGIES[api]):
         def nodes(self, number):
@@ -130,6 +152,28 @@ def test_sites_that_take_turns_reach_the_optimum_and_all_evaluate(api, caplog):
     assert done.final["x"] == pytest.approx(47 / 15, abs=1e-6) and ended == list(range(1, 61))
     assert {metrics["loss"] for metrics in done.evaluations.values()} == {1.5}
     assert not warnings_in(caplog)
+
+
+def test_long_turns_under_a_quorum_train_in_every_round(caplog):
+    problem = Quadratic(curvatures=(2,) * 24, centres=range(24), examples=[1] * 24, sites=24)
+    federation = federation_of("message", problem.fit_by_hand, sites=24, seconds=1)
+    kind = choosing("message", lambda number: (number % 12, 12 + number % 12))
+    done = train("message", federation, Q.initial(), 36, kind=kind, quorum=0.5, timeout=100)
+    assert done.total("accepted") == 72 and not warnings_in(caplog)
+    assert not any(member.dormant for member in done.strategy.members.values())
+
+
+def test_a_large_site_that_is_not_chosen_does_not_shorten_the_step():
+    """Round 2 is the same as if the large site had not been sampled."""
+    problem = Quadratic(examples=[1, 1, 1, 27])
+    kind = choosing("message", lambda number: (0, 1, 2) if number > 1 else range(4))
+    done = run("message", federation_of("message", problem.fit_by_hand), 2, kind=kind)
+
+    def gradient(site, y, _):
+        return Q.curvatures[site] * (y - Q.centres[site])
+
+    *_, x = from_first_rounds(0.0, gradient, problem.examples, [[0, 1, 2, 3], [0, 1, 2]], 10, 0.02)
+    assert done.final["x"] == pytest.approx(x)
 
 
 def test_a_run_may_only_evaluate_and_then_releases_no_gradient(api, tmp_path):

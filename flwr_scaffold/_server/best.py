@@ -1,14 +1,13 @@
 """The best round so far by the metric that `monitor` names, and the early stop."""
 
 import math
-from collections.abc import Mapping
 
 from pydantic import BaseModel, ConfigDict
 
-from .._core.algorithm import Arrays
-from .._core.errors import ScaffoldError, listed
 from .._core.messages import Payload
 from .settings import Settings
+
+_MOST_INCOMPLETE = 10  # evaluations in a row that lack a site, before it counts as gone
 
 
 class Best(BaseModel):
@@ -20,38 +19,30 @@ class Best(BaseModel):
     mode: str
     round: int
     value: float
-    last_measured: int  # the latest round that gave the metric a value
+    sites: set[str]  # that the value is the mean of, where an evaluation asks them all
+    last_compared: int  # the latest round that it has been compared with
+    incomplete: int = 0  # evaluations since then, which lacked some of the sites
     arrays: Payload = {}  # but for the frozen ones
 
     def is_for(self, settings: Settings) -> bool:
         return (self.monitor, self.mode) == (settings.monitor, settings.better)
 
     def is_out_of_patience(self, settings: Settings) -> bool:
-        return self.last_measured - self.round >= (settings.patience or math.inf)
+        return self.last_compared - self.round >= (settings.patience or math.inf)
 
 
-def better_of(
-    best: Best | None, settings: Settings, number: int, metrics: Mapping[str, float], model: Arrays
-) -> Best | None:
-    """The best round, once this one is counted. A round without the metric changes nothing."""
-    monitor, mode = settings.monitor, settings.better
-    assert monitor and mode
-    if (value := metrics.get(monitor)) is None:
-        kind = monitor.partition("/")[0]
-        if not best and (others := [name for name in metrics if name.startswith(f"{kind}/")]):
-            raise ScaffoldError(
-                f"monitor={monitor!r} names no metric of round {number}, which has "
-                f"{listed(others)}. Name one of those. With a state_dir, a rerun goes on from here."
-            )
-        return best
-    sign = 1 if mode == "max" else -1
-    if math.isfinite(value) and (not best or sign * value > sign * best.value):
-        return Best(
-            monitor=monitor,
-            mode=mode,
-            round=number,
-            value=value,
-            last_measured=number,
-            arrays=model,
-        )
-    return best and best.model_copy(update={"last_measured": number})
+def better_of(best: Best | None, new: Best) -> Best | None:
+    """The better of two rounds. Means over different sites cannot be compared.
+
+    So a round that lacks a site is passed over. If the sites have changed for good, the new round
+    takes over.
+    """
+    is_finite = math.isfinite(new.value)
+    if not best:
+        return new if is_finite else None
+    if is_finite and new.sites < best.sites and best.incomplete < _MOST_INCOMPLETE:
+        return best.model_copy(update={"incomplete": best.incomplete + 1})
+    is_better = new.value > best.value if best.mode == "max" else new.value < best.value
+    if is_finite and (is_better or new.sites != best.sites):
+        return new
+    return best.model_copy(update={"last_compared": new.round, "incomplete": 0})

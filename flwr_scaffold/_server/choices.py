@@ -1,6 +1,6 @@
 """What the server chooses where the user has not: the guard, and its own step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from .settings import Settings
@@ -49,7 +49,9 @@ def why_network(state: State[Any]) -> str | None:
 
 
 def rule_of(state: State[Any]) -> StepRule:
-    return step_rule(state.settings, on_network=bool(why_network(state)))
+    """The run's step. It takes no average of its own accord if a subclass edits the model."""
+    rule = step_rule(state.settings, on_network=bool(why_network(state)))
+    return replace(rule, average=False) if state.is_edited else rule
 
 
 def is_guarded(state: State[Any]) -> bool:

@@ -30,7 +30,9 @@ class Member:
     last_heard: int  # the round of its last accepted reply
     silent: int = 0  # rounds since then in which it was offline, or was asked in vain
     longest_silence: int = 0  # that it has come back from
+    longest_gap: int = 0  # in rounds, between two accepted replies
     dormant: bool = False
+    is_untrained: bool = False  # it had nothing to train when it last answered
     backoff: Backoff | None = None  # between the tries of a dormant site
     own_counter: int = 0  # of its own state, as it last reported it
     unanswered: int = 0  # the last round whose request it left unanswered, if it is silent since
@@ -82,6 +84,10 @@ class Members:
     def awake(self) -> list[str]:
         """The members that are present and not dormant."""
         return [site for site in self.present() if not self.sites[site].dormant]
+
+    def able(self) -> set[str]:
+        """The members that a run can go on with: they are awake, and have something to train."""
+        return {site for site in self.awake() if not self.sites[site].is_untrained}
 
     def dormant(self) -> set[str]:
         return {site for site, member in self.sites.items() if member.dormant}
@@ -162,12 +168,18 @@ class Members:
         if member.dormant:
             logger.info("Site %r answers again, and is back in the global control.", site)
         member.longest_silence = max(member.longest_silence, member.silent)
+        member.longest_gap = max(member.longest_gap, server_round - member.last_heard)
         member.last_heard, member.silent, member.dormant = server_round, 0, False
-        member.unanswered = 0
+        member.unanswered, member.is_untrained = 0, False
         self.connections[site].in_step = in_step
         self.expired.discard(site)
         member.backoff = None
         self._backoff.pop(member.node, None)
+
+    def had_nothing_to_train(self, site: str) -> None:
+        """Note a reply without a step. The site is sound, so to ask it again costs no timeout."""
+        member = self.sites[site]
+        member.is_untrained, member.silent, member.unanswered, member.backoff = True, 0, 0, None
 
     def missed(self, site: str) -> None:
         """Record a missing reply. The site may have moved on, so it is sent the ledger's c_i."""

@@ -40,10 +40,7 @@ def with_changes(model: Arrays, changes: Arrays, layout: Layout) -> Arrays:
 
 
 def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
-    """Take over what a subclass has done to the result.
-
-    x moves by as much as the result did, but a weight that the subclass has pruned is 0 in both.
-    """
+    """Take over what a subclass has done to the result. x moves by as much as the result did."""
     new_x, new_result = {}, {}
     for name, old in model.result.items():
         if edited[name].shape != old.shape:
@@ -54,7 +51,9 @@ def adopt(model: Model, edited: Arrays, layout: Layout) -> Model:
             raise ScaffoldError(f"The strategy changed {name!r}, which is frozen. Leave it out.")
         new_x[name] = new_result[name] = new
         if not is_same(model.x[name], old):
-            new_x[name] = np.where(new == 0, 0, widen(model.x[name]) - old + new)
+            new_x[name] = widen(model.x[name]) - old + new
+    if not new_result:
+        return model
     x = with_changes(model.x, new_x, layout)
     return replace(model, x=x, result=with_changes(model.result, new_result, layout))
 
@@ -66,6 +65,5 @@ def has_undone(stepped: Model, edited: Model, before: Arrays, layout: Layout) ->
     def length(model: Model) -> float:
         return norm(widen(model.result[name]) - old for name, old in start.items())
 
-    is_edited = any(edited.result[name] is not array for name, array in stepped.result.items())
     is_remembered = bool(stepped.moments or stepped.averaged)
-    return is_edited and is_remembered and length(edited) < length(stepped) / 2
+    return edited is not stepped and is_remembered and length(edited) < length(stepped) / 2

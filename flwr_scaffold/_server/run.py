@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -14,7 +15,7 @@ from .._core.errors import ScaffoldError, listed, logger, printable
 from .._core.layout import Layout
 from .._core.storage import digest
 from . import evaluation
-from .best import better_of
+from .best import Best, better_of
 from .members import Members
 from .model import Model, adopt, has_undone
 from .reported.alarm import DivergenceAlarm
@@ -214,19 +215,18 @@ class Run(ABC, Generic[C]):
                 )
         return bool(report.accepted)
 
-    def end_round(self) -> None:
+    def end_round(self, *, is_evaluation_sampled: bool) -> None:
         """Once a round's evaluations are in: keep its model if it is the best, and perhaps stop."""
         state = self.state
-        if not state.settings.monitor or self._last_complete != state.round:
+        if not (monitor := state.settings.monitor) or self._last_complete != state.round:
             return
-        model = state.layout.select(state.model.result, "trained", "buffer", "tied")
+        if monitor in self.journal.latest:
+            sites = set() if is_evaluation_sampled else self.journal.sites_behind(monitor)
+            self._compare_with_best(monitor, sites)
         with self.locked():
-            try:
-                metrics = self.journal.latest
-                if best := better_of(state.best, state.settings, state.round, metrics, model):
-                    state.stored_best = best
-            finally:
-                self._save()
+            self._save()
+        if not state.best:
+            self.journal.require(monitor)
         self._stop_if_out_of_patience()
         if state.round == self.last:
             self.log.best(state)
@@ -271,6 +271,24 @@ class Run(ABC, Generic[C]):
         if not self.round:
             with self.locked():
                 self._save()
+
+    def _compare_with_best(self, monitor: str, sites: set[str]) -> None:
+        state = self.state
+        if state.best and state.best.sites != sites:
+            self.log.warn_once(
+                f"The sites behind {monitor!r} have changed. A round that lacks some cannot be "
+                "the best, and new ones start the search afresh. A central metric avoids that."
+            )
+        new = Best(
+            monitor=monitor,
+            mode=str(state.settings.better),
+            round=state.round,
+            value=self.journal.latest[monitor],
+            sites=sites,
+            last_compared=state.round,
+            arrays=state.layout.select(state.model.result, "trained", "buffer", "tied"),
+        )
+        state.stored_best = better_of(state.best, new) or state.stored_best
 
     def _stop_if_out_of_patience(self) -> None:
         best, settings = self.state.best, self.state.settings
@@ -317,7 +335,11 @@ class Run(ABC, Generic[C]):
                 f"The strategy made {len(arrays)} arrays of {len(state.model.x)}. Keep the model's."
             )
         edited = dict(zip(state.model.x, arrays, strict=True))
-        state.model = adopt(state.model, edited, state.layout)
+        model = adopt(state.model, edited, state.layout)
+        # As under FedAvg, the sites get what the subclass returns, which may obey a constraint.
+        if model is not state.model and state.settings.asks_for_no_smoothing:
+            model, state.is_edited = replace(model, x=model.result), True
+        state.model = model
 
     def _wait_for_nodes(self, link: Link, available: int) -> None:
         members = self.state.members

@@ -54,6 +54,11 @@ class Settings(BaseModel, frozen=True, title="SCAFFOLD's arguments"):
         has_fixed_momentum = self.server_momentum not in (None, "auto")
         return bool(self.server_optimizer or self.server_learning_rate or has_fixed_momentum)
 
+    @property
+    def asks_for_no_smoothing(self) -> bool:
+        """Whether the user has asked for neither momentum nor the average."""
+        return not (self.server_momentum or self.average)
+
     @field_validator("state_dir", mode="before")
     @classmethod
     def _not_empty(cls, folder: object) -> object:

@@ -10,11 +10,10 @@ from typing import Literal
 
 from .._core.errors import logger, naming
 from .members import Backoff, Member, Members
-from .stored.ledger import Entry
 
 # An "absent" site is offline or gives no answer. A "failing" one answers with an error or with a
-# reply that is rejected. An "untrained" one has nothing to train, or a subclass did not choose it.
-Silence = Literal["absent", "failing", "untrained"]
+# reply that is rejected.
+Silence = Literal["absent", "failing"]
 
 _PATIENCE = 10  # silent rounds before a site goes dormant, at the least
 _WARN_AFTER = 5  # silent rounds
@@ -27,47 +26,49 @@ _WARNINGS: dict[Silence, str] = {
 _DORMANT: dict[Silence, str] = {
     "absent": "Dormant after %d silent rounds: %s.",
     "failing": "Dormant after %d rounds of errors or rejected replies: %s.",
-    "untrained": "Dormant after %d rounds without training: %s.",
 }
 _WHAT_NOW = " The model now fits the other sites alone. A site counts again with its next reply."
 
 
 def count(
     members: Members, server_round: int, asked: Mapping[str, Silence], busy: set[str]
-) -> dict[str, Silence]:
-    """Count a silent round for the sites that were `asked` in vain or are away. Return those."""
-    present, silent = set(members.present()), {}
-    for site, member in sorted(members.sites.items()):
-        was_not_sampled = site in present and site not in asked and not member.backoff
-        if not (member.last_heard == server_round or site in busy or was_not_sampled):
-            member.silent += 1
-            silent[site] = asked.get(site, "absent")
-    return silent
-
-
-def make_dormant(
-    members: Members, server_round: int, asked: Collection[str], silent: Mapping[str, Silence]
 ) -> list[str]:
-    """Warn of the sites that have long been silent. Return those that now go dormant."""
+    """End a round in which these sites were `asked` in vain. Return those that go dormant."""
+    present = set(members.present())
     to_warn_of: dict[Silence, list[str]] = defaultdict(list)
     now_dormant: dict[Silence, list[str]] = defaultdict(list)
-    for site, silence in silent.items():
-        member = members.sites[site]
-        if not member.dormant and member.silent == _WARN_AFTER and silence != "untrained":
+    for site, member in sorted(members.sites.items()):
+        was_not_sampled = site in present and site not in asked and not member.backoff
+        if member.last_heard == server_round or site in busy or was_not_sampled:
+            continue
+        silence = asked.get(site, "absent")
+        member.silent += 1
+        if not member.dormant and member.silent == _WARN_AFTER:
             to_warn_of[silence].append(site)
         if not member.dormant and member.silent >= max(_PATIENCE, 3 * member.longest_silence):
             member.dormant = True
             now_dormant[silence].append(site)
-        if member.dormant and site in asked and silence != "untrained":
+        if member.dormant and site in asked:
             member.backoff = member.backoff or Backoff()
             member.backoff.postpone(server_round)
     for silence, sites in now_dormant.items():
-        log = logger.info if silence == "untrained" else logger.warning
         rounds = min(members.sites[site].silent for site in sites)
-        log(_DORMANT[silence] + _WHAT_NOW, rounds, naming(sites))
+        logger.warning(_DORMANT[silence] + _WHAT_NOW, rounds, naming(sites))
     for silence, sites in to_warn_of.items():
         logger.warning(_WARNINGS[silence], _WARN_AFTER, naming(sites))
     return [site for sites in now_dormant.values() for site in sites]
+
+
+def with_stale_controls(members: Members, server_round: int, sites: Collection[str]) -> list[str]:
+    """Of some sites that had no part in this round by no fault, those whose control is too old."""
+    stale = []
+    for site in sorted(sites):
+        member = members.sites[site]
+        if server_round - member.last_heard >= max(_PATIENCE, 3 * member.longest_gap):
+            stale.append(site)
+    if stale:
+        logger.info("Dormant after many rounds without training: %s.%s", naming(stale), _WHAT_NOW)
+    return stale
 
 
 def hang(members: Members, sites: Collection[str]) -> list[str]:
@@ -84,10 +85,9 @@ def hang(members: Members, sites: Collection[str]) -> list[str]:
     return hung
 
 
-def expire(members: Members, silent: Mapping[str, Silence], limit: int) -> list[str]:
+def expire(members: Members, limit: int) -> list[str]:
     """Apply `retire_after`. Return the sites that are members no more."""
-    at_fault = [site for site, silence in silent.items() if silence != "untrained"]
-    expired = [site for site in at_fault if members.sites[site].silent >= limit]
+    expired = sorted(site for site, member in members.sites.items() if member.silent >= limit)
     if expired:
         logger.warning("Retired %s after %d silent rounds.", naming(expired), limit)
     for site in expired:
@@ -104,17 +104,11 @@ def last_round_to_wait(member: Member, server_round: int) -> int:
     return server_round + max(_PATIENCE, server_round - member.last_heard)
 
 
-def brake(members: Members, counted: Mapping[str, Entry]) -> float:
-    """The factor that shortens the server's step while a large site is silent.
+def brake(share: float, silent: int, sites: float) -> float:
+    """The factor that shortens the server's step while a large one of some `sites` is silent.
 
-    With s the site's share of the weight and n its silent rounds, it is min(1, (1 − s) / (s·n)).
-    So the site's old control cannot outweigh the others, and the optimum stays where it is.
+    With s its share of the weight and n its silent rounds, it is min(1, (1 − s) / (s·n)). So the
+    site's old control cannot outweigh the others, and the optimum stays where it is.
     """
-    total = sum(entry.share for entry in counted.values())
-    factor = 1.0
-    for site, entry in counted.items():
-        silent, others = members.sites[site].silent, total - entry.share
-        # Large is twice the mean share. Of two sites, it is twice the other's.
-        if silent and others > 0 and entry.share > 2 * total / max(len(counted), 3):
-            factor = min(factor, others / (entry.share * silent))
-    return factor
+    is_large = 2 / max(sites, 3) < share < 1  # twice the mean share; of two, twice the other's
+    return min(1, (1 - share) / (share * silent)) if silent and is_large else 1.0

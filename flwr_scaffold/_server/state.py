@@ -34,6 +34,7 @@ class State(Generic[C]):
     train_config: dict[str, str] | None = None  # a digest of each value; unknown before format 3
     stored_best: Best | None = None  # it may be by a metric that the run monitors no longer
     is_adaptive: bool = False  # a site has trained with Adam or its kin
+    is_edited: bool = False  # a subclass changes the result, so x is kept equal to that
     has_old_step: bool = False  # it began before format 5, and keeps the "auto" rules of then
     is_resumed: bool = False  # it was started before, even if that left no checkpoint
 

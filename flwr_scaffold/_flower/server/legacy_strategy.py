@@ -80,11 +80,9 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
             raise ValueError("accept_failures must be True: a failed site counts as not selected.")
         if not enrolment_timeout > 0:
             raise ValueError(f"enrolment_timeout must be above 0, not {enrolment_timeout!r}.")
-        self._check_monitor(
-            has_evaluate_fn=bool(self.evaluate_fn or self._overrides("evaluate")),
-            fraction_evaluate=self.fraction_evaluate,
-        )
+        self._check_monitor(has_evaluate_fn=bool(self.evaluate_fn or self._overrides("evaluate")))
         self._enrolment_timeout = enrolment_timeout
+        self.evaluate = partial(self._then_record_central, self.evaluate)  # type: ignore[method-assign]
         self.configure_evaluate = partial(self._unless_nobody, self.configure_evaluate)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
@@ -169,8 +167,15 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
         if run.should_skip(server_round) and server_round != run.resumed:
             return None
         with run.locked():
-            if result := super().evaluate(server_round, parameters):
-                run.journal.record(server_round, "central", {"loss": result[0], **result[1]})
+            return super().evaluate(server_round, parameters)
+
+    def _then_record_central(
+        self, evaluate: Callable[..., Any], server_round: int, *given: Any, **named: Any
+    ) -> Any:
+        """Run a subclass's `evaluate`, and keep its metrics."""
+        result, run = evaluate(server_round, *given, **named), self._run
+        if result and run.resumed <= server_round == run.state.round:
+            run.journal.record(server_round, "central", {"loss": result[0], **result[1]})
         return result
 
     def configure_evaluate(

@@ -39,7 +39,7 @@ class Membership:
 
     weight: float | None  # 0 until the site has a control, and None under secure aggregation
     last_heard: int  # the round of the site's last accepted reply
-    dormant: bool = False  # silent for so long that it is left out of c
+    dormant: bool = False  # it has not trained for so long that it is left out of c
     trust: float = 1.0  # the share of its weight that its last reply counted with
     node: int = 0  # the id of the node that last spoke for it
 
@@ -61,6 +61,7 @@ class StrategyBase(ABC, Generic[M]):
 
     _CONFIGURE: ClassVar[str]  # this API's names for the two methods of training
     _AGGREGATE: ClassVar[str]
+    fraction_evaluate: float  # FedAvg's, in both APIs
 
     def __init__(self, options: dict[str, Any], on_round: OnRound | None) -> None:
         """`options` has our settings and FedAvg's arguments together."""
@@ -173,12 +174,12 @@ class StrategyBase(ABC, Generic[M]):
             self._retire(run, site)
         return run
 
-    def _check_monitor(self, *, has_evaluate_fn: bool, fraction_evaluate: float) -> None:
+    def _check_monitor(self, *, has_evaluate_fn: bool) -> None:
         """Refuse a metric to monitor that no round could have."""
         monitor = self._settings.monitor or ""
         if monitor.startswith("central/") and not has_evaluate_fn:
             raise ValueError(f"monitor={monitor!r} needs an evaluate_fn, which measures it.")
-        if monitor.startswith("federated/") and not fraction_evaluate:
+        if monitor.startswith("federated/") and not self.fraction_evaluate:
             raise ValueError(f"monitor={monitor!r} needs a fraction_evaluate above 0.")
 
     def _describe(self) -> str:
@@ -198,7 +199,7 @@ class StrategyBase(ABC, Generic[M]):
         """After the evaluations, unless the round was skipped: monitor it, and call `on_round`."""
         run = self._run
         if run.resumed < number == run.state.round:
-            run.end_round()
+            run.end_round(is_evaluation_sampled=self.fraction_evaluate < 1)
             if self._on_round:
                 self._on_round(number, dict(run.journal.latest), model())
 

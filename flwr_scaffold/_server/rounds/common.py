@@ -26,11 +26,13 @@ class Round(ABC, Generic[C]):
         self.number, self.link, self.report = state.round + 1, link, report
         self.instruction = _shared_instruction(state)
         self.accepted: list[str] = []  # the sites whose replies were folded
-        self.is_idle = False  # no site is meant to train
+        self.is_idle = False  # no site was meant to train, so it is no fault if none has
         self._state: State[C] = state
         self._size, self._cohort_mean = size, CohortMean(state.model.x)
         self._drifts: list[tuple[float, float]] = []  # each reply's weight, and its ‖y − x‖²
         self._silent: dict[str, silence.Silence] = {}  # the sites that were asked in vain
+        # The sites with a control in c that had nothing to train, or that a subclass left out.
+        self._passed_over: set[str] = set()
         self._busy: set[str] = set()  # still working when the round ends
 
     @abstractmethod
@@ -48,23 +50,31 @@ class Round(ABC, Generic[C]):
     def step(self) -> None:
         """Take the server's step, and count the round."""
         state, report = self._state, self.report
-        silent = silence.count(state.members, self.number, self._silent, self._busy)
-        dormant = silence.make_dormant(state.members, self.number, self._silent, silent)
+        dormant = silence.count(state.members, self.number, self._silent, self._busy)
+        dormant += silence.with_stale_controls(state.members, self.number, self._passed_over)
         # x += η_g · mean over the cohort of (y − x)
         if self._drifts:
             drift = weighted_mean(self._drifts)
-            counted = state.controls.counted() if state.settings.controls else {}
-            brake = silence.brake(state.members, counted)
+            brake = self._brake() if state.settings.controls else 1.0
             state.model = optimizer.take_step(state, self._cohort_mean, drift, brake)
             report.measure("client-drift", 1.0, drift)
         for site in dormant:
             state.controls.suspend(site)
         if limit := state.settings.retire_after:
-            for site in silence.expire(state.members, silent, limit):
+            for site in silence.expire(state.members, limit):
                 state.controls.remove(site)
         state.round = self.number
-        report.accepted, report.busy = self.accepted, self._busy
-        report.missed = [site for site, kind in self._silent.items() if kind != "untrained"]
+        report.accepted, report.missed, report.busy = self.accepted, list(self._silent), self._busy
+
+    def _brake(self) -> float:
+        """The factor on the server's step, for the worst of the large sites that are silent."""
+        counted, members = self._state.controls.counted(), self._state.members.sites
+        total = self._state.controls.weight or 1.0
+        brakes = (
+            silence.brake(entry.share / total, members[site].silent, len(counted))
+            for site, entry in counted.items()
+        )
+        return min(brakes, default=1.0)
 
     def _sample(self, sites: list[str], count: int) -> list[str]:
         return sample(sites, count, f"{self._state.seed}/{self._state.round}/train")

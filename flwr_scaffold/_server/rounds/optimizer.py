@@ -5,7 +5,7 @@ momentum's velocity. Nothing here touches the controls.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -56,8 +56,10 @@ def take_step(state: State[Any], mean: CohortMean, drift: float, brake: float) -
     if step.beta:
         factor, velocity = rule.learning_rate * step.beta, step.moments["velocity"]
         x = with_changes(x, {name: moved[name] + factor * velocity[name] for name in moved}, layout)
+    if state.is_edited:
+        result = x
     if rule.average:
-        result = with_changes(result, _averages(old, result), layout)
+        result = with_changes(result, _averages(old, result, moved), layout)
     averaged = old.averaged + 1 if rule.average else 0
     return Model(x, result, step.moments, averaged, step.since_restart, step.beta * step.shortened)
 
@@ -157,14 +159,15 @@ def _limit(step: _Step, limit: float) -> None:
         step.shortened *= limit / size
 
 
-def _averages(old: Model, result: Arrays) -> Arrays:
+def _averages(old: Model, result: Arrays, trained: Collection[str]) -> Arrays:
     """x̄ += 9 / (r + 8) · (result − x̄) in the r-th round, for each array that it changes."""
-    share = 9 / (old.averaged + 9)
-    return {
-        name: widen(average) + share * (widen(result[name]) - average)
-        for name, average in old.result.items()
-        if old.averaged and _can_be_averaged(average, result[name])
-    }
+    share, averages = 9 / (old.averaged + 9), {}
+    for name, average in old.result.items():
+        if old.averaged and _can_be_averaged(average, new := result[name]):
+            if name not in trained:  # a mask stays a mask, and a statistic may start at infinity
+                average = np.where((new == 0) | (new == 1) | ~np.isfinite(average), new, average)
+            averages[name] = widen(average) + share * (widen(new) - average)
+    return averages
 
 
 def _can_be_averaged(old: NDArray, new: NDArray) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
-from ..._core.algorithm import Arrays, next_ages, too_old, weighted_mean, widen
+from ..._core.algorithm import next_ages, too_old, weighted_mean
 from ..._core.errors import RejectedError
 from ..._core.layout import TieVotes
 from ..._core.messages import TrainReply
@@ -65,7 +65,6 @@ class PlainRound(Round[Ledger]):
         self._was_busy = busy_sites(link.pending())  # when the round began
         self._chance = 1.0  # of an idle site to be sampled
         self._answering: set[int | None] = set()  # the nodes that have answered, if only in error
-        self._untrained: set[str] = set()  # the sites that have answered with nothing to train
         self._chosen: list[str] | None = None  # by a subclass, if it has left some sites out
         self._largest_sound_control = outliers.largest_sound_control(state)
         self._tie_votes = TieVotes()
@@ -78,7 +77,7 @@ class PlainRound(Round[Ledger]):
         members.fall_behind(self._was_busy)
         due = set(members.due(self.number))
         # No quorum waits for a dormant site, so it is tried beside the cohort.
-        beside = members.dormant() if self._quorum and members.awake() else set()
+        beside = members.dormant() if self._quorum and members.able() else set()
         idle = due - self._was_busy
         cohort = self._choose(
             idle - beside, busy_sites(self._requests.values()) - beside, due - beside
@@ -91,6 +90,7 @@ class PlainRound(Round[Ledger]):
         if withdrawn := [request for request in new if request.node not in nodes]:
             for request in withdrawn:
                 del self._requests[request.node]
+                self._state.members.sites[request.site].backoff = None  # or it could not be chosen
                 self._pass_over(request.site)
             self._chosen = [request.site for request in new if request.node in nodes]
             self.is_idle = not self._requests
@@ -102,7 +102,7 @@ class PlainRound(Round[Ledger]):
         self._take(self._checked(answers))
 
     def offer_again(self) -> None:
-        self._silent, self._untrained, self.report.rejected = {}, set(), 0
+        self._silent, self.report.untrained, self.report.rejected = {}, [], 0
         present = self._state.members.present()
         sites = [site for site in present if self._chosen is None or site in self._chosen]
         self.gather(self.link.exchange(self._ask(sites), TrainReply))
@@ -173,11 +173,14 @@ class PlainRound(Round[Ledger]):
         self._balance()
         self._busy = busy_sites(self.link.pending())
         requests, self._requests = self._requests.values(), _pending_training(self.link)
-        answered = self._untrained.union(self.accepted)
+        answered = {*self.accepted, *self.report.untrained}
         for request in requests:
             if request.node not in self._requests and request.site not in answered:
                 self._give_up(request)
         ledger.resum_if_imprecise()
+        # Other sites can train in later rounds. Only the first round must not pass without any.
+        if self.report.untrained and not (self.accepted or self._silent) and state.members.able():
+            self.is_idle = self.number > 1 or self._chosen is not None
 
     def _score(self, candidates: dict[str, Candidate]) -> dict[str, Score]:
         scores, usual = outliers.score(candidates, self._state, self.report)
@@ -215,7 +218,9 @@ class PlainRound(Round[Ledger]):
 
     def _add_move(self, update: Update, weight: float, scale: float) -> float:
         """y − x joins the mean over the cohort, for the x that the site was sent."""
-        reply, moves, buffers = update.reply, update.moves(), self._rebased(update)
+        reply, moves, buffers = update.reply, update.moves(), update.read("buffers")
+        if update.request.round < self.number:
+            moves, buffers = update.rebased(self._state.model.x, self._state.layout)
         drift = self._cohort_mean.add(weight, moves, buffers, reply.ties, scale)
         self._drifts.append((weight, scale**2 * drift))
         self._state.is_adaptive |= reply.adaptive
@@ -260,9 +265,14 @@ class PlainRound(Round[Ledger]):
         """Fill the cohort's open places with idle sites."""
         fewest = min(outliers.fewest_replies(self._state), outliers.LARGEST_FIRST_COHORT)
         places = max(self._size(len(due | training)), fewest) - len(training)
-        cohort = self._sample(sorted(idle), places) if places > 0 else []
-        self._chance = len(cohort) / len(idle) if idle else 1.0
-        return cohort
+        if places <= 0:
+            self._chance = 0.0 if idle else 1.0
+            return []
+        # A site that had nothing to train is asked as often as any, but takes no other's place.
+        able = [site for site in idle if not self._state.members.sites[site].is_untrained]
+        cohort = self._sample(able, places)
+        self._chance = len(cohort) / len(able) if able else 1.0
+        return sorted({*cohort, *self._sample(list(idle), places)})
 
     def _ask(self, sites: list[str]) -> Instructions:
         """Each site gets x and c, and the version of the c_i that the server has counted."""
@@ -349,31 +359,19 @@ class PlainRound(Round[Ledger]):
         entry = replace(entry, trust=old.trust, first_sizes=first_sizes)
         return Candidate(entry, is_first, update.request.broadcast.usual, changed)
 
-    def _rebased(self, update: Update) -> Arrays:
-        """The buffers. In a late reply, one that others train moves by y − x, like a parameter."""
-        buffers, x = update.read("buffers"), self._state.model.x
-        if update.request.round == self.number:
-            return buffers
-        start, _ = update.request.broadcast.arrays()
-        trained = self._state.layout.select(x, "trained").keys() & buffers.keys()
-        return buffers | {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
-
     def _take_untrained(self, request: TrainRequest, reply: TrainReply) -> None:
         """Take in the reply of a site that had nothing to train."""
         members, request.is_answered = self._state.members, True
-        members.sites[reply.site].unanswered = 0
+        members.had_nothing_to_train(reply.site)
         members.connections[reply.site].in_step = reply.stored
-        self._untrained.add(reply.site)
         self._pass_over(reply.site)
         self.report.nothing_to_train(reply.site)
         if self._quorum:
             self._quorum.excuse(request.node)
 
     def _pass_over(self, site: str) -> None:
-        """A site has no part in this round. Only its old control, if c has one, grows stale."""
-        self._state.members.sites[site].backoff = None  # to ask it again costs no timeout
         if (entry := self._state.controls.entries.get(site)) and entry.counted:
-            self._silent[site] = "untrained"
+            self._passed_over.add(site)
 
     def _give_up(self, request: TrainRequest) -> None:
         members, site = self._state.members, request.site

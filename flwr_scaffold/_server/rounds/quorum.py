@@ -41,13 +41,14 @@ class Quorum:
         self._overdue: set[Request] = set()
         # Rounds can get longer for everyone, so wait three times as long as this round's first
         # reply before calling a site hung.
-        self._newest: set[Request] = set()  # this round's requests, until one is answered
+        self._newest: dict[int, Request] = {}  # this round's by node, until one has a usable reply
         self._nobody_hangs_before = -math.inf
 
     def start(self, pending: list[Request]) -> None:
         members = self._state.members
-        sites = set(members.sites) - members.dormant() if members.awake() else members.sites
         if self._task == "train":
+            has_others = members.able() & busy_sites(pending)
+            sites = members.sites.keys() - members.dormant() if has_others else members.sites
             self._awaited = {request for request in pending if request.site in sites}
         else:
             self._awaited = set(filter(self._counts, pending))
@@ -55,14 +56,17 @@ class Quorum:
         self._asked = {request.node for request in self._cohort}
         self._on_time = deque(sorted(self._awaited, key=_overdue_at))
         number = max((request.round for request in self._cohort), default=0)
-        self._newest = {request for request in self._cohort if request.round == number}
-        times = (request.sent + _PATIENCE * request.longest_reply for request in self._newest)
+        newest = [request for request in self._cohort if request.round == number]
+        self._newest = {request.node: request for request in newest}
+        times = (request.sent + _PATIENCE * request.longest_reply for request in newest)
         self._nobody_hangs_before = max(filter(math.isfinite, times), default=-math.inf)
 
     def count(self, node: int, *, changes_shares: bool = False) -> None:
         """Count a usable reply. A site's first one gives its weight, which `changes_shares`."""
         if node in self._asked:
             self.usable += 1
+        if (request := self._newest.get(node)) and request.took is not None:
+            self._newest, self._nobody_hangs_before = {}, request.sent + _HUNG * request.took
         if changes_shares:
             self._lateness = None
 
@@ -71,8 +75,6 @@ class Quorum:
         self._asked.discard(node)
 
     def finished(self, request: Request) -> None:
-        if request in self._newest and request.took is not None:
-            self._newest, self._nobody_hangs_before = set(), request.sent + _HUNG * request.took
         self._drop(request)
 
     def ends_at(self, now: float) -> float:
@@ -122,7 +124,7 @@ class Quorum:
         may_come = len(self._cohort) - len(self._cohort & self._overdue)
         if 0 < self._missing_replies() <= may_come and not self._is_last:
             return False
-        return not busy_sites(self._overdue) >= set(self._state.members.awake())
+        return not busy_sites(self._overdue) >= self._state.members.able()
 
     def _give_up(self) -> None:
         """Let the overdue sites go dormant, and wait for them no longer."""

@@ -21,7 +21,7 @@ from ..._core.errors import ScaffoldError, logger
 from ..._core.messages import SecureInstruction, TrainReply
 from ..members import Backoff
 from ..reported.report import Report, SiteMetrics
-from ..silence import Silence
+from ..silence import Silence, brake
 from ..state import State
 from ..stored.totals import Totals
 from .common import CohortSize, Round
@@ -98,12 +98,20 @@ class SecureRound(Round[Totals]):
             self._add_changes(set(self._sample(sorted(live), count)))
         if (totals.stale or not live <= totals.ids.keys()) and not self.accepted:
             self._sum_afresh(live)
-        self._silent = {}
-        for site in sorted(self._drop_outs.keys() - set(self.accepted)):
-            if self._last_failures[site] == "untrained" and site not in totals.ids:
-                self._untrained.setdefault(site, Backoff()).postpone(self.number)
-            else:
-                self._silent[site] = self._last_failures[site]
+        untrained, missed = set(self.report.untrained), self._drop_outs.keys() - set(self.accepted)
+        self._silent = {site: self._last_failures[site] for site in sorted(missed - untrained)}
+        self._passed_over = missed & untrained & totals.ids.keys()
+        for site in (missed & untrained) - self._passed_over:
+            self._untrained.setdefault(site, Backoff()).postpone(self.number)
+
+    def _brake(self) -> float:
+        """A sum hides each site's weight, but shows the silent ones' if all others trained."""
+        members, totals = self._state.members.sites, self._totals
+        silences = [members[site].silent for site in totals.ids.keys() - set(self.accepted)]
+        if not (silences and all(silences)):
+            return 1.0
+        share = 1 - sum(weight for weight, _ in self._drifts) / totals.weight
+        return brake(share, max(silences), len(totals.ids) / len(silences))
 
     def _joiners(self, waiting: set[str]) -> set[str]:
         """The new sites that may join now. The totals would reveal a single site's control."""
@@ -205,8 +213,8 @@ class SecureRound(Round[Totals]):
     def _drop_out(self, site: str, failure: Failure) -> None:
         if contribution.NOTHING_TO_TRAIN in failure.reason:
             self.report.nothing_to_train(site)
-            self._state.members.sites[site].backoff = None
-            self._drop_outs[site], self._last_failures[site] = _MOST_DROP_OUTS, "untrained"
+            self._state.members.had_nothing_to_train(site)
+            self._drop_outs[site] = _MOST_DROP_OUTS
             return
         has_lost_control = failure.reason == contribution.LOST_CONTROL
         if not (self._is_resuming and has_lost_control):

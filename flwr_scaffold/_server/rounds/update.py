@@ -15,6 +15,7 @@ from ..._core.algorithm import (
     squared_norm,
     widen,
 )
+from ..._core.layout import Layout
 from ..._core.messages import TrainReply
 from ..stored.ledger import Sizes
 from ..stored.spill import Spilled, SpillFile
@@ -63,6 +64,23 @@ class Update:
             for name in x
             if name in explicit or name in reply.step_sums
         }
+
+    def rebased(self, x: Arrays, layout: Layout) -> tuple[dict[str, Iterable[NDArray]], Arrays]:
+        """The moves and buffers of a late reply, for today's x.
+
+        A weight that the site has pruned moves to 0 from where it is now. A buffer that other
+        sites train moves by y − x, like a parameter.
+        """
+        start, _ = self.request.broadcast.arrays()
+        moves, buffers = self.moves(), self.read("buffers")
+
+        def move(name: str) -> Iterator[NDArray]:
+            for piece, (old, new) in zip(moves[name], in_blocks(start[name], x[name]), strict=True):
+                yield np.where((piece == -old) & (old != 0), -new, piece)
+
+        trained = layout.select(x, "trained").keys() & buffers.keys()
+        moved = {name: widen(buffers[name]) - start[name] + x[name] for name in trained}
+        return {name: move(name) for name in moves}, buffers | moved
 
     def drift(self) -> float:
         """‖y − x‖². This takes an extra pass over the arrays."""

@@ -38,6 +38,7 @@ class _Metadata(BaseModel):
     averaged: int = 0
     since_restart: int = 0
     is_adaptive: bool = False
+    is_edited: bool = False
     has_old_step: bool = True  # as in every format before 5
     members: dict[str, Member]
     retired: list[str]
@@ -81,6 +82,7 @@ def save(folder: Path, state: State[Any], last_round: int, sampling: dict[str, A
         averaged=model.averaged,
         since_restart=model.since_restart,
         is_adaptive=state.is_adaptive,
+        is_edited=state.is_edited,
         has_old_step=state.has_old_step,
         members=members.sites,
         retired=sorted(members.retired),
@@ -140,6 +142,7 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
         train_config=metadata.train_config,
         stored_best=metadata.best,
         is_adaptive=metadata.is_adaptive,
+        is_edited=metadata.is_edited,
         has_old_step=metadata.has_old_step,
     )
     return state, metadata.sampling

@@ -63,6 +63,7 @@ class StateFolder:
             old = _in_use(state) | old_sampling
             state.settings = settings
             state.has_old_step &= settings.server_optimizer != "spectral"
+            state.is_edited &= settings.asks_for_no_smoothing
             _log_changes(old, _in_use(state) | sampling)
             state.seed = state.seed if settings.seed is None else settings.seed
         history.rewind(self.path, state.round)
