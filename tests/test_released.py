@@ -7,6 +7,7 @@ import json
 import shutil
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 from numpy.testing import assert_allclose
@@ -162,3 +163,21 @@ def test_a_released_sites_state_opens_whole(release, tmp_path):
     assert_allclose([flat(anchor) for anchor, _ in state.anchors_and_draws()], [x, y])
     assert_allclose(flat(state.mean_anchor), (x + y) / 2)
     assert_allclose(flat(state.control), (problem.gradient(0, x) + problem.gradient(0, y)) / 2)
+
+
+def observing(folder, rounds):
+    """Sites with a least value that starts at infinity. 0.4 stored one round as `infinite`."""
+
+    def fit(site, number, arrays):
+        model, examples = Quadratic().fit_by_hand(site, number, arrays[:1])
+        return model | {"least": np.asarray(np.minimum(arrays[1], site))}, examples
+
+    federation = Federation(fedavg_app(fit, mods=[ScaffoldMod()]), 4)
+    start = {"x": np.zeros(1), "least": np.full((), np.inf)}
+    return train("message", federation, start, rounds, state_dir=folder)
+
+
+def test_a_folder_with_an_infinite_size_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "release-0.4" / "infinite", tmp_path / "state")
+    resumed, unbroken = observing(folder, 3).final, observing(None, 3).final
+    assert resumed["x"] == pytest.approx(unbroken["x"]) and resumed["least"] == unbroken["least"]

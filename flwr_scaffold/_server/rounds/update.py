@@ -111,9 +111,11 @@ class Update:
         return {name: y[self.reply.ties.get(name, name)] for name in y}
 
     def _comparable_buffers(self) -> list[tuple[NDArray, NDArray]]:
-        """Each buffer before and after, but for counters and those that training has sized."""
+        """Each buffer of floats before and after, unless training has only now given it values."""
         if not (buffers := self.read("buffers")):
             return []
         x, _ = self.request.broadcast.arrays()
         pairs = ((x[name], y) for name, y in buffers.items() if y.dtype.kind == "f")
-        return [(before, after) for before, after in pairs if before.shape == after.shape]
+        return [
+            (old, new) for old, new in pairs if old.shape == new.shape and np.isfinite(old).all()
+        ]

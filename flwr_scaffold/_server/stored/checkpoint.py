@@ -149,11 +149,16 @@ def _load(folder: Path) -> tuple[State[Any], dict[str, Any]]:
 
 
 def _ledger_metadata(metadata: _Metadata) -> LedgerMetadata:
-    """Before format 5, an entry named no node, and the largest sizes stood for the first ones."""
+    """Before format 5, an entry named no node, and the largest sizes stood for the first ones.
+
+    Format 4 has null for the change in a buffer that started at infinity.
+    """
+    largest = [size or 0.0 for size in metadata.controls.get("largest", [0.0] * 3)]
     for site, entry in metadata.controls["entries"].items():
         entry.setdefault("node", metadata.members[site].node)
+        entry["buffers"] = entry.get("buffers") or 0.0
         if entry.get("steps"):
-            entry.setdefault("first_sizes", metadata.controls.get("largest"))
+            entry.setdefault("first_sizes", largest)
     return LedgerMetadata(**metadata.controls)
 
 
