@@ -242,11 +242,13 @@ def test_a_resume_keeps_a_dormant_sites_back_off(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"server_momentum": "auto"}, {"server_momentum": 0.7}], ids=str
+    "options",
+    [{}, {"server_momentum": "auto"}, {"server_momentum": 0.7}, {"secure_aggregation": True}],
+    ids=str,
 )
 def test_a_large_site_that_is_seldom_online_does_not_make_the_run_diverge(options):
     problem = Quadratic(examples=[1, 1, 1, 27])
-    federation = problem.in_numpy("message")
+    federation = problem.in_numpy("message", secure_aggregation="secure_aggregation" in options)
     context = federation.context(3)
 
     def one_round_of_five(_, number):
@@ -254,7 +256,7 @@ def test_a_large_site_that_is_seldom_online_does_not_make_the_run_diverge(option
         if number % 5:
             federation.disconnect(3)
 
-    run = train("message", federation, START, 101, one_round_of_five, **options)
+    run = train("message", federation, START, 61, one_round_of_five, **options)
     assert run.final["x"] == pytest.approx(problem.optimum(), abs=1e-3)
 
 

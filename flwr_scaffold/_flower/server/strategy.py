@@ -95,9 +95,8 @@ class StrategyBase(ABC, Generic[M]):
         for site, member in state.members.sites.items():
             entry = state.controls.entries.get(site)
             weight, trust = (entry.weight, entry.trust) if entry else (unknown, 1.0)
-            members[site] = Membership(
-                weight, member.last_heard, member.dormant, trust, member.node
-            )
+            is_dormant = member.dormant or bool(entry and not entry.counted)
+            members[site] = Membership(weight, member.last_heard, is_dormant, trust, member.node)
         return MappingProxyType(members)
 
     @property
