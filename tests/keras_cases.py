@@ -430,3 +430,17 @@ def test_the_example_learns_every_sites_digits(tmp_path):
     Federation(client_app.app, 3, config | {"output": str(tmp_path)}).serve(server_app.app)
     last = json.loads((tmp_path / "history.jsonl").read_text().splitlines()[-1])
     assert len(last["sites"]) == 3 and last["metrics"]["accuracy"] > 0.5
+
+
+def test_a_missing_gradient_touches_nothing_else_whatever_the_number_of_variables():
+    """With 11 variables, plain SGD has as many of its own, which are not the variables' moments."""
+
+    def fit(site, number, arrays):
+        variables = list(map(keras.Variable, arrays))
+        gradients = [None if place == 6 else ops.ones((place + 1,)) for place in range(11)]
+        corrected(optimizers.SGD(1.0)).apply(gradients, variables)
+        return [ops.convert_to_numpy(variable) for variable in variables]
+
+    start = {str(place): np.full(place + 1, place, np.float32) for place in range(11)}
+    run, _ = federate(fit, start, 1, sites=1)
+    assert run.strategy.control["0"] == 1 and run.final["0"] == -1

@@ -34,7 +34,7 @@ _ADAPTIVE = "beta_2", "epsilon", "epsilon_2", "initial_accumulator_value"
 
 
 class Round(Protocol):
-    """A round under the mod, which the optimisers in its handler report to."""
+    """The mod's current round. An optimiser tells it when it is built and when it steps."""
 
     def built(self, corrector: "Corrector") -> None: ...
 
@@ -52,9 +52,9 @@ class Recorded:
 
     variable: Variable
     steps: int
-    total: NDArray  # Σ γ
-    starts: list[NDArray]  # for each optimiser, the `sampled` weights before its first step
-    range: WeightRange
+    total: NDArray  # the sum of its gradients
+    starts: list[NDArray]  # for each optimiser, a sample of the weights before its first step
+    range: WeightRange  # of that sample. Returned weights outside it have had noise added.
 
     def add(self, other: "Recorded") -> None:
         """Take in what a second optimiser of the variable has recorded."""
@@ -64,7 +64,7 @@ class Recorded:
 
 
 class Corrector:
-    """Turns each gradient γ into γ + guard_factor·(c − c_i), with all of them in one vector."""
+    """Turns each gradient γ into γ + guard_factor·(c − c_i), on all gradients joined as one."""
 
     def __init__(self, optimizer: keras.optimizers.Optimizer) -> None:
         strategy = getattr(optimizer, "_distribution_strategy", None)
@@ -108,6 +108,7 @@ class Corrector:
             if grads[index] is None and (span := self._spans.get(optimizer._var_key(variable))):
                 grads[index] = ops.zeros(variable.shape, dtype_of(variable))
                 is_corrected = ops.any(self._counting * self._correction[span] != 0)
+                # `* 1` takes a snapshot of a variable.
                 idle += [(is_corrected, slot, slot * 1) for slot in self._with_slots(variable)]
         before_step = self._samples()
         self._watched_apply(grads, trainable_variables)
@@ -123,13 +124,14 @@ class Corrector:
                 "The optimiser steps only some of the variables that it was built for. After "
                 "freezing a layer, compile the model again with a new corrected(optimizer)."
             )
-        draw, counting = self._joined([by_key[key] for key in self._spans]), self._counting * 1
-        # The guard's factor is clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 without it. Outside a round: 0.
-        agreement = ops.sum(draw * self._scaled_control.value) + self._unguarded
+        gradients, counting = self._joined([by_key[key] for key in self._spans]), self._counting * 1
+        # The guard weakens a correction whose control no longer agrees with the gradient. Its
+        # factor is clip(⟨γ, c_i⟩ / ‖c_i‖², 0, 1), or 1 if it is off. Outside a round it is 0.
+        agreement = ops.sum(gradients * self._scaled_control.value) + self._unguarded
         guard_factor = counting * ops.clip(agreement, 0, 1)
-        self._sums.assign_add(counting * draw)
+        self._sums.assign_add(counting * gradients)
         self._totals.assign_add(ops.stack([counting, guard_factor]))
-        joined = draw + guard_factor * self._correction.value
+        joined = gradients + guard_factor * self._correction.value
         corrected = [
             ops.cast(ops.reshape(joined[span], variable.shape), dtype_of(variable))
             for span, variable in zip(self._spans.values(), self.variables, strict=True)
@@ -146,7 +148,7 @@ class Corrector:
             monitor.watching_calls() if monitor and not self._calls_were_watched else nullcontext()
         ):
             self._apply(grads, variables)
-        if monitor and self._has_stepped:  # and has not only accumulated
+        if monitor and self._has_stepped:  # not if this call only accumulated gradients
             self._calls_were_watched = True
             self.draws_random_numbers |= monitor.saw_random_numbers
 
@@ -161,7 +163,7 @@ class Corrector:
         self._ranges.assign(ops.stack([start, lowest, highest, longest_step, after]))
         self._has_started.assign(1)
 
-    # For the round, on the host.
+    # Called by the round in plain Python, outside the compiled step.
 
     def load(self, correction: Correction, names: list[str]) -> None:
         """Start a round in which the variables are the arrays of these names."""
@@ -194,7 +196,7 @@ class Corrector:
         tables = np.split(values_of(self._ranges).astype(float), ends[:-1], axis=1)
         for variable, span, table in zip(self.variables, self._spans.values(), tables, strict=True):
             found = WeightRange(*table[1:])
-            if optimizer.use_ema:  # Keras's own average lasts as long as the optimiser
+            if optimizer.use_ema:  # it spans rounds, and its values count as within the range
                 index = optimizer._get_variable_index(variable)
                 average = optimizer._model_variables_moving_average[index]
                 found = found.including(sampled(values_of(average)))
@@ -215,24 +217,28 @@ class Corrector:
 
         self._correction = add("correction", sum(sizes))  # c − c_i
         self._scaled_control = add("scaled_control", sum(sizes))  # c_i / ‖c_i‖²
-        self._unguarded = add("unguarded")
+        self._unguarded = add("unguarded")  # 1 if the guard is off or c_i is 0
         self._counting = add("counting")  # 1 in a round, and 0 outside it or in `uncorrected()`
         self._sums = add("sums", sum(sizes))
-        self._totals = add("totals", 2)
+        self._totals = add("totals", 2)  # the number of steps, and the sum of their guard factors
         # The sampled weights: where they started, and then the four fields of a `WeightRange`.
         self._ranges = add("ranges", 5, sum(map(len, self._places)))
         self._has_started = add("has_started")
-        self._mark = add("mark")  # shows that the others are still this round's
+        self._mark = add("mark")  # a random number, which shows if a handler overwrites these
         built.add(self)
         if round := current_round.get():
             with _outside_the_graph():
                 round.built(self)
 
     def _with_slots(self, variable: Variable) -> list[Variable]:
-        """A variable and its moments. An optimiser has a list of each kind, in the same order."""
+        """A variable and its moments.
+
+        An optimiser has a list of each, in the order of its list of trainable variables.
+        """
         optimizer = self._optimizer
         index, count = optimizer._get_variable_index(variable), len(optimizer._trainable_variables)
-        values = (value for name, value in vars(optimizer).items() if "moving_average" not in name)
+        others = "_variables", "_model_variables_moving_average"
+        values = (value for name, value in vars(optimizer).items() if name not in others)
         slots = (kind[index] for kind in values if isinstance(kind, list) and len(kind) == count)
         return [slot for slot in slots if hasattr(slot, "assign")]
 
