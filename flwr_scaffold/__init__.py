@@ -2,6 +2,9 @@
 
 ``Scaffold`` is the strategy and ``ScaffoldMod`` the mod for the sites. ``ScaffoldStrategy`` and
 ``ScaffoldClient`` are their like for Flower's older ``Strategy`` / ``NumPyClient`` API.
+
+The code calls a client a *site*, and its control variate a *control*. The server's *ledger* has a
+copy of each control, named by its hash, its *version*. A new node *enrols* to say which site it is.
 """
 
 from typing import TYPE_CHECKING

@@ -1,7 +1,8 @@
 """What a site puts into a secure sum, as one vector of whole numbers.
 
 Each value is written as digits of 29 bits, which add up exactly. In the first sum a value takes
-three digits. Later the last sum tells each array's range, and one is enough. Nothing is clipped.
+three digits. Later sums take each array's range from the sum before, so one digit is enough.
+Nothing is clipped.
 """
 
 import math
@@ -13,10 +14,10 @@ import numpy as np
 from .algorithm import Arrays, NDArray
 from .errors import ScaffoldError
 
-FEWEST_SITES = 3  # in one sum: of two, each would learn the other's part
+FEWEST_SITES = 3  # in one sum. Of two, each could subtract its own part and learn the other's.
 MOST_SITES = 1023  # with more, the sum of the digits could overflow SecAgg+'s modulus
-DIGIT = 2**29
-MOST_METRICS = 64  # numbers
+DIGIT = 2**29  # the base
+MOST_METRICS = 64  # the vector has room for so many values of the user's metrics
 LONGEST_VECTOR = 2.1e9  # bytes. With the rest of its message it must fit gRPC's 2 GiB.
 
 # A site that drops out says why. The server acts on these.
@@ -24,20 +25,20 @@ LOST_CONTROL = "It no longer holds the control that was counted, so the controls
 OUT_OF_RANGE = "Its values have outgrown the range of the sum, which is taken again, wider."
 NOTHING_TO_TRAIN = "It has nothing to train."
 
-Ranges = dict[str, int] | None  # by key, the power of two that no value exceeds
+Ranges = dict[str, int] | None  # by key, an e with |value| ≤ 2**e. The first sum has none.
 
-# What each digit is worth: in an array whose range is not known, and in a single number.
+# The digits' place values: for an array whose range is not known, and for a scalar.
 _WIDE = [2.0**24, 2.0**-5, 2.0**-34]
 _SCALAR = [2.0 ** (63 - 29 * digit) for digit in range(6)]
 _FIGURES = (
-    "weight",
+    "weight",  # w_i
     "examples",
-    "weight change",
-    "norm change",
-    "drift",
-    "guard_factor",
-    "guarded",
-    "adaptive",
+    "weight change",  # of w_i, since the site was last counted
+    "norm change",  # of w_i‖c_i‖², likewise
+    "drift",  # w_i‖y − x‖²
+    "guard_factor",  # w_i times the guard's mean factor
+    "guarded",  # w_i if the guard was on
+    "adaptive",  # above 0 if the site trains with Adam or its kin
 )
 
 
@@ -48,8 +49,8 @@ class Contribution:
     arrays: Arrays  # w_i(y − x) as "move/NAME", and the change of w_i·c_i as "control/NAME"
     figures: dict[str, float]  # the single numbers that `_FIGURES` names
     trained: dict[str, float]  # by name, 1 if the site has trained the array
-    metrics: list[float]  # each times the site's examples
-    peaks: dict[str, float]  # by key, the largest magnitude
+    metrics: list[float]  # each multiplied by the site's number of examples
+    peaks: dict[str, float]  # by key, the largest magnitude. A total has the sum of the sites'.
 
 
 def shapes_of(model: Arrays, controls: bool) -> dict[str, tuple[int, ...]]:
@@ -86,12 +87,12 @@ def encode(contribution: Contribution, ranges: Ranges) -> NDArray:
                 "Check the site's data, and lower its learning rate."
             )
     if any(np.abs(array).max(initial=0) > DIGIT * units[0] for array, units in parts):
-        raise ScaffoldError(OUT_OF_RANGE)
+        raise ScaffoldError(OUT_OF_RANGE)  # too large only for this range
     return np.concatenate([digits for part in parts for digits in _digits(*part)])
 
 
 def most_bytes(model: Arrays, controls: bool) -> int:
-    """The size of the first masked vector, which is the largest. A digit takes 8 bytes."""
+    """The size of the first masked vector, which is the largest. A masked digit has 8 bytes."""
     return 8 * len(_WIDE) * sum(map(math.prod, shapes_of(model, controls).values()))
 
 
@@ -116,7 +117,7 @@ def decode(total: NDArray, model: Arrays, controls: bool, ranges: Ranges) -> Con
 
 
 def next_ranges(peaks: dict[str, float], last: Ranges) -> Ranges:
-    """The next sum's ranges: 256 times the last one's peaks, and at least half its ranges."""
+    """The next sum's ranges. Each covers 256 times the last peak, and shrinks by half at most."""
     return {
         key: max(math.frexp(256 * peak + 2.0**-70)[1], last[key] - 1 if last else -70)
         for key, peak in peaks.items()

@@ -37,9 +37,9 @@ class Binding:
         absent: Iterable[str] = (),
         rename: bool = False,
     ) -> None:
-        """`absent` names the arrays that the server has but did not send.
+        """`absent` names the frozen arrays, which the server sends only at enrolment.
 
-        With `rename`, arrays that have only positions take the model's names.
+        With `rename`, arrays named "0", "1" and so on are given the model's names.
         """
         self._model = model
         own = named_tensors(model)
@@ -76,7 +76,7 @@ class Binding:
         self.layout = self._lay_out()
         self.trained = self._with_role("trained")
         self.frozen = self._with_role("frozen")
-        # These are never sent, so a change to them would be lost.
+        # Frozen tensors and the site's private ones are not sent back, so a change would be lost.
         self._watched = [*self.frozen]
         for name, tensor in own.items():
             may_change = tensor.requires_grad or not isinstance(tensor, nn.Parameter)
@@ -90,6 +90,7 @@ class Binding:
             parameter.grad = None
 
     def fingerprints(self) -> dict[str, str]:
+        """A hash of each watched tensor, to compare before and after training."""
         return {name: fingerprint(array) for name, array in self._read(self._watched)}
 
     def as_loaded(self, name: str) -> NDArray:
@@ -116,6 +117,7 @@ class Binding:
         return {name: tensor for name, tensor in self._tensors.items() if roles[name] == role}
 
     def _names_by_position(self, own: Parameters, count: int) -> list[str]:
+        """The names of the state dict, the parameters or the trainable ones: whichever fit."""
         parameters = [_bare(name) for name, _ in self._model.named_parameters()]
         trainable = [name for name in parameters if own[name] in self._trainable]
         for names in list(own), parameters, trainable:
@@ -148,7 +150,7 @@ def _bare(name: str) -> str:
 
 
 def _size_like(tensor: torch.Tensor, array: NDArray) -> None:
-    """Give the server's shape to a buffer that gets its size from training."""
+    """Resize a buffer that starts as a placeholder, as in quantisation-aware training."""
     shapes = tuple(tensor.shape), array.shape
     resizes = shapes[0] != shapes[1] and (may_become(*shapes) or may_become(*shapes[::-1]))
     if resizes and not isinstance(tensor, nn.Parameter):
@@ -158,7 +160,7 @@ def _size_like(tensor: torch.Tensor, array: NDArray) -> None:
 def _check_alike(name: str, tensor: torch.Tensor, array: NDArray) -> None:
     if tensor.is_complex():
         raise ScaffoldError(f"{name!r} is complex. Store it as torch.view_as_real gives it.")
-    # A 16-bit model may have a float32 master on the server, as it must for bfloat16.
+    # The server may hold a 16-bit model in float32. It must for bfloat16, which NumPy lacks.
     floats = tensor.is_floating_point() and array.dtype.kind == "f"
     here = wide(tensor) if floats else tensor.dtype
     on_server = control_dtype(array) if floats else array.dtype

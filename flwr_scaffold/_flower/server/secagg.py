@@ -30,12 +30,14 @@ class SecureGridLink(GridLink):
     ) -> SecureSum:
         messages = self.encode(instructions)
         contents = {message.metadata.dst_node_id: message.content for message in messages}
-        self.traffic.sent -= sum(map(packets.size, contents.values()))  # `_Stages` counts them
+        # Undo `encode`'s count, since `_RecordingGrid` counts these bytes when it sends them.
+        self.traffic.sent -= sum(map(packets.size, contents.values()))
         result = SecureSum()
         workflow = compatibility.Workflow(
             contents,
+            # If a site's values did not fit, nothing is unmasked, and the sum is taken again.
             lambda nodes: not result.is_out_of_range and may_unmask(nodes),
-            num_shares=1.0,  # every site holds a share of every other's keys
+            num_shares=1.0,  # a fraction: all sites hold a share of each site's keys
             reconstruction_threshold=threshold,
             max_weight=1.0,
             clipping_range=float(DIGIT),
@@ -44,16 +46,18 @@ class SecureGridLink(GridLink):
         )
         strategy = _OneSum(compatibility.proxies(self.grid, contents), result)
         try:
-            workflow(cast(Grid, _Stages(self, result)), compatibility.workflow_context(strategy))
+            workflow(
+                cast(Grid, _RecordingGrid(self, result)), compatibility.workflow_context(strategy)
+            )
         except (IndexError, KeyError, TypeError, ValueError) as error:
             result.why_not = f"A reply is malformed ({error!r}). Remove any mod that changes them."
         result.total = strategy.total()
-        for node in result.replies:  # one that is lost at unmasking is in the sum
+        for node in result.replies:  # a site that sent its vector counts, even if it then left
             result.drop_outs.pop(node, None)
         return result
 
 
-class _Stages:
+class _RecordingGrid:
     """As much of a Grid as the workflow uses, which also notes who drops out and why."""
 
     def __init__(self, link: GridLink, result: SecureSum) -> None:
@@ -101,7 +105,7 @@ class _OneSum(FedAvg):
         return None, {}
 
     def total(self) -> NDArray | None:
-        """The sum, if there is one. Ask once the workflow has let go of its own copies."""
+        """The sum, if there is one. To spare memory, call it after the workflow has returned."""
         if not self._means:
             return None
         total = np.concatenate(list(map(packets.view, self._means)))

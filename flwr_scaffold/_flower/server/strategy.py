@@ -1,4 +1,4 @@
-"""What the two strategies have in common."""
+"""The base class of `Scaffold` and `ScaffoldStrategy`, the strategies for Flower's two APIs."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from ..._server.rounds.plain import PlainRound
 from ..._server.run import Run
 from ..._server.settings import Settings
 from ..wire import packets
-from .subclasses import Reader, ShownReplies, own_instructions
+from .subclasses import Reader, ShownReplies, foreign_instructions_error
 
 M = TypeVar("M")  # how a Flower API holds a model
 OnRound = Callable[[int, dict[str, float], Any], object]
@@ -40,8 +40,8 @@ class Membership:
     weight: float | None  # 0 until the site has a control, and None under secure aggregation
     last_heard: int  # the round of the site's last accepted reply
     dormant: bool = False  # it has not trained for so long that it is left out of c
-    trust: float = 1.0  # the share of its weight that its last reply counted with
-    node: int = 0  # the id of the node that last spoke for it
+    trust: float = 1.0  # the fraction of its weight that `outlier_limit` left to its last reply
+    node: int = 0  # the id of the node that it last enrolled from
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class BestRound(Generic[M]):
 class StrategyBase(ABC, Generic[M]):
     """The settings, the run, and the public methods that both strategies offer.
 
-    Each instance wraps the methods that Flower calls, so that our part runs around a subclass's.
+    Each instance wraps the methods that Flower calls, so that our checks and the checkpoint also
+    follow a subclass that overrides them.
     """
 
     _CONFIGURE: ClassVar[str]  # this API's names for the two methods of training
@@ -73,8 +74,8 @@ class StrategyBase(ABC, Generic[M]):
         super().__init__(**{name: options[name] for name in options if name not in settings})
         self._opened: Run[Any] | None = None
         self._reader: Reader | None = None  # reads the replies of the round under way
-        self._shown: ShownReplies | None = None  # while a subclass aggregates
-        self._retired: dict[str, bool] = {}  # for each site, whether a run has had it as a member
+        self._shown: ShownReplies | None = None  # set only while a subclass aggregates
+        self._retired: dict[str, bool] = {}  # the sites given to `retire`: True once applied
         for method, around in (
             (self._CONFIGURE, self._then_check),
             (self._AGGREGATE, self._then_commit),
@@ -127,7 +128,7 @@ class StrategyBase(ABC, Generic[M]):
             self._retired[str(site)] = False
 
     def stop(self) -> None:
-        """Train no further round, and let the run return its result. For ``on_round``."""
+        """Train no further round, and let the run return its result. Call it from ``on_round``."""
         self._run.stopped = True
 
     @abstractmethod
@@ -152,7 +153,7 @@ class StrategyBase(ABC, Generic[M]):
 
     @abstractmethod
     def _after_evaluation(self, number: int) -> None:
-        """End the round, if nothing else of it will be seen."""
+        """End the round now, unless we are still to see a central evaluation."""
 
     def _overrides(self, method: str) -> bool:
         """Whether a subclass has its own method of this name."""
@@ -184,7 +185,9 @@ class StrategyBase(ABC, Generic[M]):
     def _describe(self) -> str:
         """The server's step and the settings, some of which a run takes from its checkpoint."""
         settings = self._opened.state.settings if self._opened else self._settings
-        network, linear = (step_rule(settings, on_network=is_one) for is_one in (True, False))
+        network, linear = (
+            step_rule(settings, on_network=is_network) for is_network in (True, False)
+        )
         step = f"{network} for a network, and {linear} for a linear model"
         values = settings.model_dump(mode="json")
         if self._opened:
@@ -203,10 +206,11 @@ class StrategyBase(ABC, Generic[M]):
                 self._on_round(number, dict(run.journal.latest), model())
 
     def _result(self) -> M:
-        """The model that users get."""
+        """The model to return to Flower. It may differ from the x that the sites train from."""
         state = self._run.state
         encoded = packets.to_record(state.model.result)
-        # Flower will hold these bytes. Sharing them saves a copy, and shows an edit at a glance.
+        # Flower will hold these bytes. Sharing them saves a copy, and lets `is_same` see at once
+        # that a subclass has not edited an array.
         state.model = state.model.stored_in(packets.from_record(encoded))
         return self._pack(list(encoded.values()))
 
@@ -216,12 +220,12 @@ class StrategyBase(ABC, Generic[M]):
         """Run a subclass's configuration, and refuse instructions that are not ours."""
         instructions = list(configure(server_round, *given, **named))
         if not (run := self._opened):
-            raise own_instructions()
+            raise foreign_instructions_error()
         with run.unlocking_on_error():
-            has_begun = run.round or run.state.round >= server_round or run.stopped
+            has_called_super = run.round or run.state.round >= server_round or run.stopped
             nodes = set(map(self._addressee, instructions))
-            if not has_begun or None in nodes:
-                raise own_instructions()
+            if not has_called_super or None in nodes:
+                raise foreign_instructions_error()
             if isinstance(run.round, PlainRound):
                 run.round.keep_only(nodes)
         return instructions
@@ -235,7 +239,7 @@ class StrategyBase(ABC, Generic[M]):
         **named: Any,
     ) -> tuple[M | None, Any]:
         """Run a subclass's aggregation and then commit, so that the checkpoint has its changes."""
-        run, replies = self._run, named.pop("results", replies)  # the other API's word
+        run, replies = self._run, named.pop("results", replies)  # as in the NumPyClient API
         before = run.state.model.result
         try:
             if self._overrides(self._AGGREGATE):
@@ -244,11 +248,11 @@ class StrategyBase(ABC, Generic[M]):
                 replies = list(self._shown.show(replies) if self._shown else replies)
             model, metrics = aggregate(server_round, replies, *given, **named)
             arrays = list(before.values()) if model is None else self._unpack(model)
-            counts = run.commit(arrays, before, metrics or {})
+            has_trained = run.commit(arrays, before, metrics or {})
         finally:
             self._shown = None
             run.unlock_round()
-        return model if counts else self._result(), metrics
+        return model if has_trained else self._result(), metrics
 
     def _aggregate(self, replies: Iterable[Any]) -> dict[str, float]:
         """Fold the replies to the round under way and take the step. Return SCAFFOLD's metrics."""
@@ -256,7 +260,7 @@ class StrategyBase(ABC, Generic[M]):
         assert run.round and reader
         if shown:
             return run.aggregate(run.round, partial(shown.take, replies))
-        answers: Answers[TrainReply] = map(  # noqa: C417, as a generator would hold the last reply
+        answers: Answers[TrainReply] = map(  # noqa: C417, as a generator would keep a reply alive
             lambda reply: (reader.sender(reply), reader.read(reply, TrainReply)), replies
         )
         answers = list(answers) if isinstance(replies, Sequence) else answers
@@ -305,4 +309,4 @@ def sampling(fraction: float, minimum: int) -> dict[str, float]:
 
 
 def cohort_size(sites: int, fraction: float, minimum: int) -> int:
-    return max(int(sites * float(fraction) + 1e-9), int(minimum))  # 0.29 · 100 is just below 29
+    return max(int(sites * float(fraction) + 1e-9), int(minimum))  # 0.29 · 100 is 28.99… in floats

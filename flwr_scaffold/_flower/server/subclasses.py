@@ -41,7 +41,7 @@ class Reader(Protocol):
     def model_in(self, reply: Any, /) -> list[bytes]: ...
 
 
-def own_instructions() -> ScaffoldError:
+def foreign_instructions_error() -> ScaffoldError:
     return ScaffoldError(
         "The subclass makes its own training instructions, which lack the controls. Call the same "
         "method of super(), and change the config of what that returns in place."

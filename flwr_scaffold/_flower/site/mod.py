@@ -15,7 +15,7 @@ from ..wire import compatibility, packets
 from . import handler, secagg
 from .handler import Next
 from .own_state import OwnState
-from .secagg import Contribution
+from .secagg import VectorAndReply
 from .store import SiteStore, StateDir
 
 
@@ -97,7 +97,7 @@ class ScaffoldMod:
         reply.own_state = own_state
         return _answer(message, reply, returned)
 
-    def _contribute(self, message: Message, context: Context, call_next: Next) -> Contribution:
+    def _contribute(self, message: Message, context: Context, call_next: Next) -> VectorAndReply:
         """Train, for a secure sum."""
         instruction = packets.from_content(SecureInstruction.model_validate, message.content)
         own = OwnState(context, self._state_dir, instruction)

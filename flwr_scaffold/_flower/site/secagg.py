@@ -14,16 +14,16 @@ from ..._core.errors import ScaffoldError
 from ..._core.messages import SecureReply
 from ..wire import compatibility, packets
 
-Contribution = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
-Train = Callable[[Message], Contribution]
+VectorAndReply = tuple[NDArray, SecureReply]  # a site's vector, and what it says in the clear
+Train = Callable[[Message], VectorAndReply]
 
 
 class NothingToTrainError(Exception):
-    """Raised through Flower's mod, to take the site out of one sum."""
+    """Raised by `train`, and caught outside Flower's mod: the site skips this sum."""
 
 
 def answer_stage(message: Message, context: Context, train: Train) -> Message:
-    """A site's answer to one of the four stages. In the third, `train` gives its contribution."""
+    """Answer one of SecAgg+'s four stages. `train` runs only in the one that collects vectors."""
     if compatibility.threshold_in(message.content, FEWEST_SITES) < FEWEST_SITES:
         raise ScaffoldError(f"This site joins no sum of fewer than {FEWEST_SITES} sites.")
 
@@ -34,7 +34,7 @@ def answer_stage(message: Message, context: Context, train: Train) -> Message:
             self, parameters: NDArrays, config: dict[str, Scalar]
         ) -> tuple[NDArrays, int, dict[str, Scalar]]:
             vector, reply = train(compatibility.without_stage(message))
-            # In pieces, Flower needs little memory. All but the vector travels in the clear.
+            # Blocks keep Flower's copies small. Only the vector is masked, and not the reply.
             return blocks(vector), 1, {packets.HEADER: reply.model_dump_json()}
 
     def client_fn(context: Context) -> Client:
@@ -42,5 +42,5 @@ def answer_stage(message: Message, context: Context, train: Train) -> Message:
 
     try:
         return ClientApp(client_fn, mods=[secaggplus_mod])(message, context)
-    except NothingToTrainError:  # if the site raised, a simulation would drop its Context.state
+    except NothingToTrainError:  # not raised on, as a simulation would then drop Context.state
         return Message(Error(0, NOTHING_TO_TRAIN), reply_to=message)

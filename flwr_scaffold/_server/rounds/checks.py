@@ -1,4 +1,4 @@
-"""From a reply and what was sent, to an update or a refusal. Nothing here changes any state."""
+"""Checking a site's reply against its request. Nothing here changes any state."""
 
 import math
 
@@ -33,19 +33,22 @@ _SAME_MODEL = "Give every site the server's model, and remove any mod that chang
 def check_reply(reply: TrainReply, request: TrainRequest, state: State[Ledger]) -> Update:
     """Decode a reply against what its site was sent, or raise `RejectedError`."""
     ledger, bits, (x, c) = state.controls, request.broadcast.bits, request.broadcast.arrays()
-    weight_of(reply, state.settings.weighting)
+    weight_of(reply, state.settings.weighting)  # raises if the weight is unusable
     trained = _check_names(reply, x, state.layout, bits, state.settings.controls)
     delta, moves = codec.decode(reply.delta, bits, x), codec.decode(reply.moves, bits, x)
 
-    # c_i += Δc_i. If the sum has the reply's version, the old control was intact too.
-    old, holds = ledger.entries.get(reply.site), reply.source in ("own", "ledger")
+    # c_i += Δc_i. The new c_i must hash to the reply's version, which shows that the old one was
+    # intact too. So `view` will do, unless the sum leaves some of the old one out.
+    old, had_control = ledger.entries.get(reply.site), reply.source in ("own", "ledger")
     before = ledger.view(old.version) if old else {}
-    if old and not (holds and before.keys() == delta.keys()):
+    if old and not (had_control and before.keys() == delta.keys()):
         before = ledger.read(old.version)
-    start = starting_control(before if holds else {}, c, trained if delta else {})
+    start = starting_control(before if had_control else {}, c, trained if delta else {})
     with np.errstate(over="ignore", invalid="ignore"):
         control = next_control(start, delta)
-    control |= untrained_part(before if holds else {}, delta, too_old(ledger.ages_of(reply.site)))
+    control |= untrained_part(
+        before if had_control else {}, delta, too_old(ledger.ages_of(reply.site))
+    )
     size = _check_control(reply, control)
 
     own_norms = math.sqrt(size) + math.sqrt(old.squared_norm if old else 0)
@@ -55,7 +58,7 @@ def check_reply(reply: TrainReply, request: TrainRequest, state: State[Ledger]) 
 
 
 def check_shapes(buffers: Arrays, shapes: dict[str, tuple[int, ...]]) -> None:
-    """Refuse a buffer that training has sized otherwise than at the sites before."""
+    """Refuse a buffer whose shape differs from the one that earlier sites have sent."""
     for name, buffer in buffers.items():
         if shapes.get(name, buffer.shape) != buffer.shape:
             raise RejectedError(f"Its {name!r} has another shape than the others'. {_SAME_MODEL}")
@@ -105,7 +108,7 @@ def _check_names(
     explicit = {name: array for name, array in trained.items() if name not in reply.step_sums}
     _check_forms("update", reply.moves, _forms(explicit, bits))
     if reply.step_sums.keys() - reply.delta.keys():
-        raise RejectedError(f"It does not say what it trained. {_REWRITTEN}")
+        raise RejectedError(f"It has a step sum for an array without a control. {_REWRITTEN}")
     buffers = {
         name: (new.shape if may_become(x.shape, new.shape) else x.shape, x.dtype)
         for name, x in changeable.items()

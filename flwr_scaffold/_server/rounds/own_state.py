@@ -1,6 +1,7 @@
-"""Noticing that a site has lost part of the state that its own handlers keep.
+"""The warning that a site has lost some of its own state: what its app keeps in Context.state.
 
-That state may be a privacy accountant, so a gap in it must never pass in silence.
+That state may be a privacy accountant, so a gap in it must never pass in silence. Each change adds
+one to a counter, and a reply says what that was `before` the handler ran, and `after`.
 """
 
 from typing import Any
@@ -18,21 +19,21 @@ _EMPTIED = (
 )
 _SET_BACK = (
     f"Context.state has gone back to an older version, so {_WHAT} lacks some rounds. Give the site "
-    "a state_dir that lasts, and a timeout that its handler keeps to."
+    "a state_dir that lasts, and a timeout that is long enough for its handler."
 )
 _UNSEEN = (
     "The site may have trained in a round that its Context.state does not show. If it did, "
-    f"{_WHAT} lacks that round. Give the site a state_dir that lasts, and a timeout that its "
-    "handler keeps to."
+    f"{_WHAT} lacks that round. Give the site a state_dir that lasts, and a timeout that is "
+    "long enough for its handler."
 )
 _AHEAD = (
     "Context.state is from a later round than the server's, as after a backup was restored. So "
-    f"{_WHAT} includes rounds that the model has lost. That is right for an accountant."
+    f"{_WHAT} includes rounds that the model has lost. An accountant should count those."
 )
 
 
 def check_own_state(
-    state: State[Any], site: str, own: OwnStateReport | None, asked_in: int, report: Report
+    state: State[Any], site: str, own: OwnStateReport | None, request_round: int, report: Report
 ) -> None:
     """Compare what a reply says of the site's own state with what the server last heard."""
     member, own = state.members.sites[site], own or _NO_STATE
@@ -41,8 +42,9 @@ def check_own_state(
     may_have_trained = site in state.members.expired or (state.is_resumed and not own.has_copy)
     if own.before < member.own_counter:
         report.warn(_EVENT, site, _SET_BACK if own.before else _EMPTIED)
-    elif own.round > asked_in:
+    elif own.round > request_round:
         report.warn(_EVENT, site, _AHEAD)
+    # The site has left a request unanswered that its state does not show, or starts from nothing.
     elif has_changed and (own.round < member.unanswered or (may_have_trained and not own.before)):
         report.warn(_EVENT, site, _UNSEEN)
     if own.problem:

@@ -159,7 +159,7 @@ class PlainRound(Round[Ledger]):
         if state.settings.outlier_limit:  # all sizes must be known before the first fold
             held = {update.reply.site: update for update in map(self.spill, updates)}
             candidates = {
-                site: self._candidate(update, update.drift(), update.changed_arrays())
+                site: self._candidate(update, update.drift(), update.starting_norms())
                 for site, update in held.items()
             }
             for site, score in self._score(candidates).items():

@@ -1,4 +1,4 @@
-"""A reply that has passed its checks, on its way to the fold."""
+"""A reply that has passed its checks, and waits to be aggregated."""
 
 from collections.abc import Iterable, Iterator
 
@@ -21,7 +21,7 @@ from ..stored.ledger import Sizes
 from ..stored.spill import Spilled, SpillFile
 from .requests import TrainRequest
 
-_ROUNDING = 1e-7
+_SMALLEST_NORM = 1e-7
 
 
 class Update:
@@ -34,18 +34,18 @@ class Update:
         arrays: dict[str, Arrays],
         squared_control: float,
     ) -> None:
-        """`arrays` has the new control, and the reply's own groups as they were decoded."""
+        """`arrays` has four groups: the new "control", its "delta", the "moves" and "buffers"."""
         self.reply, self.request = reply.without_arrays(), request
         self.squared_control = squared_control  # ‖c_i‖²
         self._arrays: dict[str, Arrays] | Spilled = arrays
 
     def spill(self, file: SpillFile) -> None:
-        """Wait on disk, so that memory does not grow with the cohort."""
+        """Move the arrays to disk, so that memory does not grow with the cohort."""
         if not isinstance(self._arrays, Spilled):
             self._arrays = Spilled(self._arrays, file)
 
     def read(self, group: str) -> Arrays:
-        """The new "control", its "delta", or the "buffers"."""
+        """One of the four groups of arrays."""
         arrays = self._arrays
         return (arrays.read() if isinstance(arrays, Spilled) else arrays)[group]
 
@@ -55,9 +55,10 @@ class Update:
         delta, control, reply = self.read("delta"), self.read("control"), self.reply
 
         def derived(name: str) -> Iterator[NDArray]:
+            """After plain SGD a site sends no y − x, since that follows from the controls."""
             mean = c[name] if name in c else np.zeros_like(delta[name])
-            for change, own, of_all in in_blocks(delta[name], control[name], mean):
-                yield sgd_move(change, own, of_all, reply.step_sums[name], reply.guard_factor)
+            for change, own, global_ in in_blocks(delta[name], control[name], mean):
+                yield sgd_move(change, own, global_, reply.step_sums[name], reply.guard_factor)
 
         return {
             name: blocks(explicit[name]) if name in explicit else derived(name)
@@ -66,10 +67,10 @@ class Update:
         }
 
     def rebased(self, x: Arrays, layout: Layout) -> tuple[dict[str, Iterable[NDArray]], Arrays]:
-        """The moves and buffers of a late reply, for today's x.
+        """The moves and buffers of a late reply, adjusted to the current x.
 
-        A weight that the site has pruned moves to 0 from where it is now. A buffer that other
-        sites train moves by y − x, like a parameter.
+        If the site has set a weight to 0, its move becomes −x, so that it still ends at 0. A buffer
+        that other sites train moves by y − x, like a parameter.
         """
         start, _ = self.request.broadcast.arrays()
         moves, buffers = self.moves(), self.read("buffers")
@@ -91,15 +92,15 @@ class Update:
         pairs = self._comparable_buffers()
         return norm(np.subtract(after, before, dtype=float) for before, after in pairs)
 
-    def changed_arrays(self) -> Sizes:
-        """How large the arrays are that it has trained, and the buffers that it has changed.
+    def starting_norms(self) -> Sizes:
+        """The norms, before training, of the trained arrays and of the changed buffers.
 
-        Neither is ever 0, so that a change to an array of zeros can be compared with it too.
+        Neither is ever 0, so that a relative change is defined for arrays of zeros too.
         """
         x, _ = self.request.broadcast.arrays()
         trained = norm(widen(x[name]) for name in self.moves())
         buffers = norm(widen(before) for before, _ in self._comparable_buffers())
-        return Sizes(max(trained, _ROUNDING), 0.0, max(buffers, _ROUNDING))
+        return Sizes(max(trained, _SMALLEST_NORM), 0.0, max(buffers, _SMALLEST_NORM))
 
     def model(self) -> Arrays:
         """y, as the site would have sent it to FedAvg."""
@@ -111,7 +112,7 @@ class Update:
         return {name: y[self.reply.ties.get(name, name)] for name in y}
 
     def _comparable_buffers(self) -> list[tuple[NDArray, NDArray]]:
-        """Each buffer of floats before and after, unless training has only now given it values."""
+        """Each buffer of floats before and after, unless it was resized or was not finite."""
         if not (buffers := self.read("buffers")):
             return []
         x, _ = self.request.broadcast.arrays()

@@ -28,7 +28,7 @@ class Candidate:
     entry: Entry  # with the trust that its site had before
     is_first: bool  # its site's first, or the first since the site lost its control
     usual_when_asked: Sizes = NO_SIZES  # of a late reply
-    changed_arrays: Sizes = NO_SIZES  # the norms of the arrays that it has changed
+    starting_norms: Sizes = NO_SIZES  # the norms of the arrays that it has changed
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def weigh(
             )
         move, longest = sizes(reply.entry).move, _LONGEST * units.move
         # Where the others change nothing, only a change that is tiny beside the array is usual.
-        pairs = zip(units, reply.changed_arrays, strict=True)
+        pairs = zip(units, reply.starting_norms, strict=True)
         found = ratio(reply.entry, (unit or _TINY * array for unit, array in pairs))
         trust = min(max(2 - found / limit, 0.0), 1.0)
         return Score(found, trust, scale=longest / move if move > longest > 0 else 1.0)

@@ -1,4 +1,4 @@
-"""Where the ledger keeps the sites' controls, by version. A stored control never changes."""
+"""Where the ledger keeps the sites' controls. Each has a version, the hash of its contents."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -10,7 +10,7 @@ from .spill import Spilled, SpillFile
 
 
 class ControlFolder:
-    """Controls as files that outlive the process. One is written while the round goes on."""
+    """Controls as files that outlive the process. A thread writes them, one at a time."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -35,16 +35,17 @@ class ControlFolder:
             self._writing.popitem()[1].result()
 
     def view(self, version: str) -> Arrays:
+        """The control, mapped into memory and not checked."""
         if version in self._writing:
             self.flush()
         return storage.view(self._file(version)).get("control", {})
 
     def release(self, version: str) -> None:
-        """Keep a control that no site has any more, since the last checkpoint may name it."""
+        """Do nothing. No site has this control any more, but the last checkpoint may name it."""
 
     def delete(self, version: str) -> None:
         self.flush()
-        with suppress(PermissionError):  # Windows keeps a mapped file, so the next round tries
+        with suppress(PermissionError):  # on Windows, while it is mapped. We try again later.
             self._file(version).unlink(missing_ok=True)
             self._versions.discard(version)
 
@@ -53,7 +54,7 @@ class ControlFolder:
 
 
 class SpilledControls:
-    """Controls that go with the process, for a run without a `state_dir`."""
+    """Controls in a temporary file that is lost at exit, for a run without a `state_dir`."""
 
     def __init__(self) -> None:
         self._file = SpillFile()
@@ -67,7 +68,7 @@ class SpilledControls:
             self._controls[version] = Spilled({"control": control}, self._file)
 
     def flush(self) -> None:
-        """Nothing here outlasts a crash."""
+        """Do nothing, as these controls are not meant to survive a crash."""
 
     def view(self, version: str) -> Arrays:
         return self._controls[version].read()["control"]
