@@ -138,7 +138,8 @@ class Scaffold(MessageStrategy):
                     self._end_round(number, lambda: result.arrays)
                 if should_stop and should_stop(number, result):
                     self.stop()
-        _log_final(result, run.state.round)
+        if run.state.round > run.resumed:
+            _log_final(result, run.state.round)
         run.log.best(run.state)
         if best := self.best:
             result.arrays = best.model

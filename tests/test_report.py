@@ -365,7 +365,8 @@ def test_export_and_the_report_follow_the_runs_monitor(no_figure, capsys):
     assert opening(capsys, "b", "a") == [
         "a beats b by 0.5: score (central) is 2 after 2 rounds, against 2.5 after 3.",
         "It reached the result of b in round 2.",
-        "b returns its best round, 3 of 4. a returns its best round, 2 of 4.",
+        "b returns its best round, 3 of 4, by central/score. "
+        "a returns its best round, 2 of 4, by central/score.",
     ]
     assert main(["report", "a"]) == 0
     first_site = block(capsys.readouterr().out, "loss (federated) by site")[2]

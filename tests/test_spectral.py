@@ -170,7 +170,7 @@ def chosen(problem, options, caplog, rounds=1, kind="modded"):
     return caplog.text.split("The server's step is ")[1].split(". ")[0]
 
 
-DEFAULT = "spectral with momentum 'auto' and the average"
+DEFAULT = "spectral with momentum 'auto' and averaging"
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ DEFAULT = "spectral with momentum 'auto' and the average"
         ({"server_optimizer": "spectral"}, DEFAULT, DEFAULT),
         (
             {"server_optimizer": "spectral", "server_momentum": 0},
-            *["spectral with the average"] * 2,
+            *["spectral with averaging"] * 2,
         ),
         ({"server_momentum": 0.5}, *["plain with momentum 0.5"] * 2),
         ({"server_learning_rate": 1.0}, "plain", "plain"),
@@ -206,7 +206,7 @@ def test_one_matrix_under_adam_is_a_network(kind, caplog):
     ("stored", "given", "step"),
     [
         (PLAIN, {}, "plain"),
-        (PLAIN, {"average": True}, "plain with the average"),
+        (PLAIN, {"average": True}, "plain with averaging"),
         ({"server_momentum": 0.5}, {}, "plain with momentum 0.5"),
         ({"server_optimizer": "adam"}, {}, "Adam's"),
         ({"server_optimizer": "adam"}, {"server_momentum": "auto"}, DEFAULT),

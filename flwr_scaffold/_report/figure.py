@@ -22,10 +22,10 @@ def draw(runs: list[StoredRun], metrics: list[Metric], title: str) -> Figure:
     """The figure, with at most two of the user's metrics in a row."""
     curves = [
         *((metric.kind, metric.name, metric.title) for metric in metrics[:2]),
-        ("train", "scaffold/client-drift", "Client drift ‖y − x‖²"),
+        ("train", "scaffold/client-drift", "Drift: how far the sites moved"),
     ]
     if any(run.series("train", "scaffold/control-lag") for run in runs):
-        curves.append(("train", "scaffold/control-lag", "Control lag, mean ‖α − x‖²"))
+        curves.append(("train", "scaffold/control-lag", "Lag: how stale the controls are"))
     of_sites = [metric for metric in metrics if any(map(metric.by_site, runs))][:2]
     names, rows = [run.name[-40:] for run in runs], 3 if of_sites else 2
     with rc_context({"text.parse_math": False}):  # names may hold dollar signs

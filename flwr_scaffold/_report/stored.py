@@ -95,12 +95,14 @@ class StoredRun:
         return in_natural_order(sites | self.state.members.sites.keys())
 
     def status(self, site: str) -> str:
-        """Whether the site is now "active", "left out", "dormant" or "retired"."""
+        """Whether the site is now "active", "untrained", "left out", "dormant" or "retired"."""
         if not (member := self.state.members.sites.get(site)):
             return "retired"
-        if member.dormant:
-            return "dormant"
         entry = self.state.controls.entries.get(site)
+        if member.is_untrained:
+            return "untrained"
+        if member.dormant or (entry and not entry.counted):
+            return "dormant"
         return "left out" if entry and not entry.trust else "active"
 
     def _lines_of(self, kind: str) -> list[history.Line]:

@@ -52,12 +52,12 @@ def describe(run: StoredRun) -> str:
     members, entries = run.state.members.sites, run.state.controls.entries
     ratios = run.by_site("train", RATIO, run.state.round)
     counts = [Counter(site for _, site in run.events(outcome)) for outcome in OUTCOMES]
-    rows = [["site", "status", "weight", "control norm", "last heard", *OUTCOMES, "top ratio"]]
+    rows = [["site", "status", "weight", "control norm", "last trained", *OUTCOMES, "top ratio"]]
     for site in run.sites():
         entry, member = entries.get(site), members.get(site)
         row = [printable(site), run.status(site)]
         row += [f"{entry.weight:.10g}", f"{entry.sizes.control:.3g}"] if entry else ["-", "-"]
-        row += [f"round {member.last_heard}" if member else "-"]
+        row += [f"round {member.last_heard}" if member and member.last_heard else "-"]
         row += [str(count[site]) for count in counts]
         rows.append([*row, _cell(max(ratios.get(site, []), default=None), ",.1f")])
     title = f"{run.name}: {run.state.round} rounds, {len(members)} members"

@@ -2,7 +2,7 @@
 
 import math
 
-from .._core.errors import naming
+from .._core.errors import naming, printable
 from .metric import Metric
 from .stored import StoredRun
 
@@ -31,7 +31,8 @@ def _notes(run: StoredRun, kind: str) -> list[str]:
     if not notes and run.result_round in run.partial_evaluations(kind):
         notes.append(f"The result of {run.name} is not from all its sites.")
     if best := run.state.best:
-        notes.append(f"{run.name} returns its best round, {best.round} of {run.state.round}.")
+        which = f"{best.round} of {run.state.round}, by {printable(best.monitor)}"
+        notes.append(f"{run.name} returns its best round, {which}.")
     return notes
 
 

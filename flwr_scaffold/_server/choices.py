@@ -19,7 +19,7 @@ class StepRule:
     def __str__(self) -> str:
         name = {"sgd": "plain", "spectral": "spectral", "adam": "Adam's"}[self.optimizer]
         extras = [f"momentum {self.momentum!r}"] if self.momentum else []
-        extras += ["the average"] if self.average else []
+        extras += ["averaging"] if self.average else []
         return f"{name} with {' and '.join(extras)}" if extras else name
 
 

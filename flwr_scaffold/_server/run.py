@@ -228,8 +228,6 @@ class Run(ABC, Generic[C]):
         if not state.best:
             self.journal.require(monitor)
         self._stop_if_out_of_patience()
-        if state.round == self.last:
-            self.log.best(state)
 
     def rounds_since_heard(self) -> dict[str, int]:
         members = sorted(self.state.members.sites.items())
@@ -300,7 +298,6 @@ class Run(ABC, Generic[C]):
                 self.state.round,
                 settings.patience,
             )
-            self.log.best(self.state)
 
     def _quorum_of(self, task: Task, number: int) -> Quorum | None:
         if self.state.settings.quorum == 1:

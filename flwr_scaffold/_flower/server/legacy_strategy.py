@@ -194,7 +194,7 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
     ) -> list[Any]:
         """Run `configure_evaluate`. With nobody to ask, Flower ends the round here."""
         if not (instructions := configure(server_round, *given, **named)):
-            self._end_round(server_round, self._arrays)
+            self._after_evaluation(server_round)
         return instructions
 
     def aggregate_evaluate(
@@ -229,6 +229,8 @@ class ScaffoldStrategy(StrategyBase[Parameters], FedAvg):
 
     def _after_evaluation(self, number: int) -> None:
         self._end_round(number, self._arrays)
+        if self._run.stopped or number == self._run.last:
+            self._run.log.best(self._run.state)
 
     def _arrays(self) -> list[NDArray]:
         return parameters_to_ndarrays(self._result())

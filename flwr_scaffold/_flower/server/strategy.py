@@ -183,18 +183,16 @@ class StrategyBase(ABC, Generic[M]):
             raise ValueError(f"monitor={monitor!r} needs a fraction_evaluate above 0.")
 
     def _describe(self) -> str:
-        """The server's step and the settings, some of which a run takes from its checkpoint."""
+        """The server's step, and the settings that differ from the defaults."""
         settings = self._opened.state.settings if self._opened else self._settings
         network, linear = (
             step_rule(settings, on_network=is_network) for is_network in (True, False)
         )
         step = f"{network} for a network, and {linear} for a linear model"
-        values = settings.model_dump(mode="json")
+        values = settings.model_dump(mode="json", exclude_defaults=True)
         if self._opened:
             values["seed"] = self._opened.state.seed
-        given = ", ".join(
-            f"{name}={value!r}" for name, value in values.items() if value is not None
-        )
+        given = ", ".join(f"{name}={value!r}" for name, value in values.items())
         return f"the server's step is {linear if network == linear else step}; {given}"
 
     def _end_round(self, number: int, model: Callable[[], object]) -> None:

@@ -43,9 +43,7 @@ class Log:
             if new and (fault.event != ABOUT_THE_APP or self.is_new(fault.reason)):
                 logger.warning("%s", fault.line(new))
         if new_sites := [site for site in report.untrained if self.is_new(f"untrained {site}")]:
-            logger.info(
-                "Nothing to train at %s, which has no part in the round.", naming(new_sites)
-            )
+            logger.info("Nothing to train at %s. Such a site still evaluates.", naming(new_sites))
         for info, site in report.infos.items():
             if self.is_new(info):
                 logger.info("At site %r: %s", site, info)
@@ -107,7 +105,11 @@ class Log:
         if not (monitor := state.settings.monitor) or not self.is_new("best"):
             return
         if best := state.best:
-            logger.info("The best round is %d: %s.", best.round, in_words({monitor: best.value}))
+            logger.info(
+                "The best round is %d: %s. Its model is the result.",
+                best.round,
+                in_words({monitor: best.value}),
+            )
         else:
             logger.warning("No round gave monitor=%r a finite value. The last one stands.", monitor)
 
@@ -131,9 +133,11 @@ class Log:
         if state.settings.guard != "auto":
             reason = f"the run has guard={state.settings.guard}"
         guard = "on" if choices.is_guarded(state) else "off"
-        text = f"The server's step is {choices.rule_of(state)}. The guard is {guard}: {reason}."
+        rule = choices.rule_of(state)
+        text = f"The server's step is {rule}. The guard is {guard}: {reason}."
         if self.is_new(text):
-            logger.info("%s", text)
+            average = " Evaluation and the result use a running average of the global models."
+            logger.info("%s", text + average * rule.average)
 
     def is_new(self, thing: str | tuple[Fault, object]) -> bool:
         """Whether this is the first time that the run asks about a thing."""

@@ -23,7 +23,8 @@ def readings(
         found["control-spread"] = math.sqrt(max(controls.squared_norms / weight - of_mean, 0))
     if choices.rule_of(state).momentum and report.accepted:
         found["momentum"] = state.model.momentum
-    heard = [members.sites[site].last_heard for site in members.sites.keys() - report.busy]
+    idle = [members.sites[site] for site in members.sites.keys() - report.busy]
+    heard = [member.last_heard for member in idle if not member.is_untrained]
     return found | {
         "longest-silence": state.round - min(heard, default=state.round),
         **report.counts(),
