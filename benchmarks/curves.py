@@ -44,7 +44,7 @@ def describe(runs: list[Run], fedavg: list[Run]) -> str:
     text += f", last {accuracies[-1]:.1f}"
     if "averaged" in runs[0]:
         text += f", averaged {100 * np.mean([run['averaged'] for run in runs]):.1f}"
-    if len(passed := np.flatnonzero(accuracies >= final(fedavg))):
+    if fedavg and len(passed := np.flatnonzero(accuracies >= final(fedavg))):
         text += f", passes FedAvg in round {rounds[passed[0]]} of {rounds[-1]}"
     return text
 
