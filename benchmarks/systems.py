@@ -52,7 +52,6 @@ CASES = {
     "digits": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75),
     "digits-warm": Case("digits", 20, 20, 5, "slow", 160, quorum=0.75, warm_start=True),
     "slow-100": Case("network", 100, 10, 30, "slow", 100, quorum=0.7),
-    "slow-100-wide": Case("network", 100, 30, 30, "slow", 100, quorum=0.25),
     "slow-10": Case("network", 10, 10, 3, "slow", 100, quorum=0.7),
     "night": Case("network", 100, 10, 50, "night", 48),
     "seldom": Case("network", 100, 10, 30, "seldom", 48),
