@@ -110,7 +110,6 @@ class Storm:
 
         # A killed server forgets a round. If a site then lost its folder too, nobody could tell.
         self.unheard_since_kill = set()
-        self.too_late = set()
         self.losses = {}  # of the global model, by round
         self.oracle, self.number = Oracle(self.options.get("bits")), 0
         self.kills = draw.randrange(3) if "state_dir" in self.options else 0
@@ -207,8 +206,6 @@ class Storm:
 
     def check_and_strike(self, run, number):
         is_start, self.number = number == min(run.models), number
-        if number == 1 and self.is_secure:  # a site that enrols later may not join alone
-            self.too_late = {site for site in range(5) if str(site) not in run.strategy.members}
         if is_start:  # the server has forgotten the rounds after its checkpoint
             self.losses = {past: kept for past, kept in self.losses.items() if past <= number}
         heard = {
@@ -230,6 +227,8 @@ class Storm:
             self.online ^= {self.absentee}
         if self.absence == "hung" and number == self.absent_rounds.stop:
             self.federation.restart(self.absentee, same_node_id=self.draw.random() < 0.5)
+        if self.is_secure and not number:  # a site that missed enrolment could not join alone
+            return
         if number < STORMY_ROUNDS:
             site = self.draw.choice(sorted(self.online))
             self.faults[site] = self.draw.choice([*OF_REPLIES, None])
@@ -242,8 +241,7 @@ class Storm:
     def optimum(self):
         """Of the sites that count."""
         is_gone = self.absence and self.absent_rounds.stop > MOST_ROUNDS
-        out = self.broken | self.sites.without_rows | self.too_late
-        out |= {self.absentee} if is_gone else set()
+        out = self.broken | self.sites.without_rows | {self.absentee} if is_gone else set()
         weights = [
             (site not in out) * (examples if self.options["weighting"] == "examples" else 1)
             for site, examples in enumerate(self.sites.examples)

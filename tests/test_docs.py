@@ -215,6 +215,7 @@ def test_the_tutorial_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     assert len(expected) == 3
     assert list(map(float, printed)) == pytest.approx(list(map(float, expected)), abs=0.01)
     build(folder)
+    del sys.modules["digits"]  # an example has a package of that name
 
 
 def test_both_recipes_for_a_model_at_each_site(tmp_path):
