@@ -241,7 +241,7 @@ class Storm:
     def optimum(self):
         """Of the sites that count."""
         is_gone = self.absence and self.absent_rounds.stop > MOST_ROUNDS
-        out = self.broken | self.sites.without_rows | {self.absentee} if is_gone else set()
+        out = self.broken | self.sites.without_rows | ({self.absentee} if is_gone else set())
         weights = [
             (site not in out) * (examples if self.options["weighting"] == "examples" else 1)
             for site, examples in enumerate(self.sites.examples)
