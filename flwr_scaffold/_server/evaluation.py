@@ -29,10 +29,12 @@ def choose_nodes(
         if state.trust(site) and not (has_quorum and is_hung):
             nodes[site] = member.node
 
-    def drawbacks(site: str) -> tuple[bool, bool, bool]:
+    def drawbacks(site: str) -> tuple[bool, ...]:
         """The weightiest comes first."""
         is_behind = site in members.connections and members.connections[site].is_behind
-        return nodes[site] in members.lacking_examples, nodes[site] in busy, is_behind
+        # A slow site that evaluated in every round would never be idle to train.
+        is_starved = is_behind and members.sites[site].last_heard < state.round
+        return nodes[site] in members.lacking_examples, nodes[site] in busy, is_behind, is_starved
 
     if has_quorum and nodes and not is_last:
         fewest = min(map(drawbacks, nodes))
