@@ -235,7 +235,8 @@ class Storm:
             self.strike(self.draw.choice(sorted(self.online)), self.draw.choice(OF_SITES))
             return
         self.distance = np.abs(flat(run.models[number].values()) - self.optimum()).max()
-        if self.distance < 1e-3 or not self.must_converge:
+        has_calmed = number >= STORMY_ROUNDS + 5  # so the storm's last replies have arrived
+        if has_calmed and (self.distance < 1e-3 or not self.must_converge):
             run.strategy.stop()
 
     def optimum(self):

@@ -11,7 +11,7 @@ from .federation import arrays_in, warnings_in
 from .oracle import best_round
 from .storm import Storm
 
-SEEDS = [*range(14), 32, 46]  # in the last two, a site has nothing to train
+SEEDS = [*range(14), 32, 46, 329, 649]  # the last four have rare mixes
 if "STORMS" in os.environ:
     SEEDS = range(*map(int, os.environ["STORMS"].split(":")))
 

@@ -100,6 +100,7 @@ class OwnStateReport(BaseModel):
     before: int = Field(ge=0)  # the state's counter when the message came
     after: int = Field(ge=0)  # and when the reply left. Every change adds one.
     round: int = Field(ge=0)  # the last round of training that the state had seen
+    first_round: int = Field(default=0, ge=0)  # and the first. It changes if the state is lost.
     has_copy: bool  # in the site's folder
     problem: str | None = None  # why the state may not last
 

@@ -35,6 +35,7 @@ class Member:
     is_untrained: bool = False  # it had nothing to train when it last answered
     backoff: Backoff | None = None  # between the tries of a dormant site
     own_counter: int = 0  # of its own state, as it last reported it
+    own_first_round: int = 0  # in which that state was begun
     unanswered: int = 0  # the last round whose request it left unanswered, if it is silent since
 
 

@@ -29,6 +29,7 @@ class _Stamp(BaseModel):
     run_id: str = ""
     counter: int = 0
     round: int = 0  # the last round of training that it has seen
+    first_round: int = 0
     checksum: str = ""  # of the records, to tell when they change
 
 
@@ -85,6 +86,7 @@ class OwnState:
             run_id=self._run_id,
             counter=found.counter + (checksum != found.checksum),
             round=self._training_round or found.round,
+            first_round=found.first_round or self._training_round,
             checksum=checksum,
         )
         self._context.state[_STAMP_KEY] = ConfigRecord(stamp.model_dump())
@@ -93,6 +95,7 @@ class OwnState:
             before=found.counter,
             after=stamp.counter,
             round=found.round,
+            first_round=stamp.first_round,
             has_copy=bool(self._path) and not problem,
             problem=problem,
         )

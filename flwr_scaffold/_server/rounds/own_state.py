@@ -42,6 +42,8 @@ def check_own_state(
     may_have_trained = site in state.members.expired or (state.is_resumed and not own.has_copy)
     if own.before < member.own_counter:
         report.warn(_EVENT, site, _SET_BACK if own.before else _EMPTIED)
+    elif 0 < member.own_first_round < own.first_round:  # lost replies have refilled the counter
+        report.warn(_EVENT, site, _EMPTIED)
     elif own.round > request_round:
         report.warn(_EVENT, site, _AHEAD)
     # The site has left a request unanswered that its state does not show, or starts from nothing.
@@ -49,4 +51,4 @@ def check_own_state(
         report.warn(_EVENT, site, _UNSEEN)
     if own.problem:
         report.warn(_EVENT, site, own.problem)
-    member.own_counter = own.after
+    member.own_counter, member.own_first_round = own.after, own.first_round
